@@ -1,8 +1,13 @@
-"""Runs every benchmark but the long ones (channels, budgets, soak), one after another."""
+"""Runs every benchmark but the long ones (channels, budgets, soak), and prints one table."""
 
 import subprocess
 import sys
 
-for name in sys.argv[1:] or ["start", "gate", "filters", "service", "api", "evidence", "sensing"]:
-    print(f"\n# {name}", flush=True)
+from benchmarks.common import HEADING, line
+
+ALL = ["start", "gate", "filters", "service", "api", "evidence", "sensing"]
+
+line(*HEADING)
+line(*["---"] * len(HEADING))
+for name in sys.argv[1:] or ALL:
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

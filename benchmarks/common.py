@@ -1,14 +1,18 @@
-"""What the benchmarks share: a place to work, and one way to print a figure."""
+"""What the benchmarks share: a place to work, a way to take turns, and the rows of one table."""
 
 import contextlib
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from miraged.kernel import linux
 from miraged.zones import network
+
+HEADING = "Work", "miraged", "Beside", "Ratio", "Goal"
+
+_WIDTHS = 62, 38, 54, 5, 0
 
 
 @contextlib.contextmanager
@@ -20,23 +24,45 @@ def workplace() -> Iterator[Path]:
         yield Path(folder)
 
 
-def row(what: str, who: str, values: list[float], unit: str, note: str = "") -> None:
-    """The median, then the least and the greatest."""
-    places = 0 if min(values) >= 100 else 1 if min(values) >= 1 else 2
-    low, middle, high = (f"{f(values):,.{places}f}" for f in (min, statistics.median, max))
-    print(f"{what:34}{who:28}{middle:>9} {unit:11}{f'({low} to {high})':24}{note}", flush=True)
-
-
 def milliseconds(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()
     return (time.perf_counter() - began) * 1000
 
 
-def compare(what: str, unit: str, rounds: int, ways: dict[str, Callable[[], float]]) -> None:
-    """Takes turns, after one round to warm up. Ratios are to the last way."""
-    results = [[way() for way in ways.values()] for _ in range(rounds + 1)][1:]
-    columns = list(map(list, zip(*results, strict=True)))
-    for who, values in zip(ways, columns, strict=True):
-        ratio = statistics.median(values) / statistics.median(columns[-1])
-        row(what, who, values, unit, "" if values is columns[-1] else f"{ratio:.2f}x")
+def turns(rounds: int, *ways: Callable[[], float]) -> list[list[float]]:
+    """Each way's results. They warm up once, then alternate so that a busy moment hits all."""
+    results = [[way() for way in ways] for _ in range(rounds + 1)][1:]
+    return list(map(list, zip(*results, strict=True)))
+
+
+def row(
+    work: str,
+    unit: str,
+    ours: Sequence[float],
+    peer: str = "",
+    theirs: Sequence[float] = (),
+    *,
+    at_least: float | None = None,
+    at_most: float | None = None,
+) -> None:
+    """The goal is for the ratio of the medians, or with no peer, for our own median."""
+    figure = statistics.median(ours) / (statistics.median(theirs) if theirs else 1)
+    goal = ""
+    if at_least is not None:
+        goal = f"≥ {at_least:,}{': **missed**' * (figure < at_least)}"
+    if at_most is not None:
+        goal = f"≤ {at_most:,}{': **missed**' * (figure > at_most)}"
+    beside = f"{peer}, {_spread(theirs)}" if theirs else ""
+    line(f"{work} ({unit})", _spread(ours), beside, f"{figure:.3g}" if theirs else "", goal)
+
+
+def line(*cells: str) -> None:
+    print("|", " | ".join(map(str.ljust, cells, _WIDTHS)), "|", flush=True)
+
+
+def _spread(values: Sequence[float]) -> str:
+    """The median, then the least and the greatest."""
+    places = 0 if min(values) >= 100 else 1 if min(values) >= 1 else 2
+    low, middle, high = (f"{f(values):,.{places}f}" for f in (min, statistics.median, max))
+    return middle if len(values) == 1 else f"{middle} ({low} to {high})"
