@@ -2,67 +2,33 @@
 
 The table is a file that lasts as long as the proxy's cache: MAGIC, a key, then entries, each a
 header and MessagePack. Losing any of it is safe, since the gate then fetches under a new name.
+It holds keys, so no zone may read it.
 """
 
-import hashlib
 import hmac
 import os
 import struct
 import zlib
-from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
 
-from miraged.gate.limits import BLOCK, MAX_TABLE
+from miraged.gate.blocks import Marks
+from miraged.gate.limits import MAX_TABLE
 
-MAGIC = b"miraged digests 1\n"
+MAGIC = b"miraged digests 2\n"
 _KEY_SIZE = 32
 _START = len(MAGIC) + _KEY_SIZE
 _HEADER = struct.Struct("<32sII")  # The request's digest; the entry's size and CRC-32.
 _NONCE_DIGITS = 24
 
 
-class Blocks:
-    """Cuts a body into blocks. A block's mark is the SHA-256 of the body up to its end.
-
-    So the last mark is the digest of the whole, and no byte is hashed twice.
-    """
-
-    def __init__(self) -> None:
-        self._hash = hashlib.sha256()
-        self._pieces: list[memoryview] = []
-        self._room = BLOCK
-
-    def feed(self, data: bytes, done: bool) -> Iterator[tuple[list[memoryview], bytes, bool]]:
-        """Each finished block's pieces, its mark, and whether it is the last."""
-        rest = memoryview(data)
-        while rest:
-            if not self._room:
-                yield self._cut(last=False)
-            piece, rest = rest[: self._room], rest[self._room :]
-            self._hash.update(piece)
-            self._pieces.append(piece)
-            self._room -= len(piece)
-            if len(self._pieces) > 64:  # A drip of single bytes would cost an object for each.
-                self._pieces = [memoryview(b"".join(self._pieces))]
-        if done:
-            yield self._cut(last=True)
-
-    def _cut(self, last: bool) -> tuple[list[memoryview], bytes, bool]:
-        pieces, self._pieces, self._room = self._pieces, [], BLOCK
-        return pieces, self._hash.digest(), last
-
-
 class Entry(msgspec.Struct, array_like=True):
     name: str  # What the proxy knows it by.
     head: bytes = b""  # Upstream's.
     size: int = 0
-    marks: list[bytes] = []  # Of every block but the last.
+    marks: Marks = msgspec.field(default_factory=Marks)
     sha256: bytes = b""  # Empty until upstream has sent it all.
-
-    def mark(self, block: int) -> bytes:
-        return self.marks[block] if block < len(self.marks) else b""
 
 
 class Table:

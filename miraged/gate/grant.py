@@ -1,11 +1,13 @@
 """A proxy's leave to fetch one package, once. Upstream gets the gate's request, not the proxy's."""
 
+import hashlib
 from email.utils import formatdate
 from typing import TYPE_CHECKING
 
 from miraged.evidence.records import Http
 from miraged.gate import http
-from miraged.gate.digests import Blocks, Entry
+from miraged.gate.blocks import Blocks
+from miraged.gate.digests import Entry
 from miraged.gate.flow import FailureError, Stream
 from miraged.gate.http import Reply
 from miraged.gate.rebuild import Order
@@ -35,6 +37,7 @@ class Grant:
         self._reporter = sandbox.reporter
         self._waiting = waiting  # Where the workload's request waits for the proxy.
         self._blocks = Blocks()
+        self._hash = hashlib.sha256()
         self._trip = sandbox.trip(order, self)
         self._server: Server | None = None
         self._record = Http(
@@ -68,12 +71,13 @@ class Grant:
             reply = Reply(200, _FOR_THE_PROXY % formatdate(usegmt=True).encode(), reply.length)
         record.received += len(data)
         # The marks are on file before the proxy has the bytes, so it can never be ahead of them.
-        for _, mark, last in self._blocks.feed(data, done):
-            if last:
-                entry.sha256, entry.size, record.sha256 = mark, record.received, mark.hex()
-                self._end()
-            else:
-                entry.marks.append(mark)
+        for block, last in self._blocks.feed(data, done):
+            entry.marks.add(block, last)
+        self._hash.update(data)
+        if done:
+            entry.sha256, entry.size = self._hash.digest(), record.received
+            record.sha256 = entry.sha256.hex()
+            self._end()
         server.deliver(reply, data, done)
 
     def fail(self, failure: FailureError) -> None:

@@ -12,7 +12,8 @@ import msgspec
 import structlog
 
 from miraged.evidence.records import Http
-from miraged.gate.digests import Blocks, Entry
+from miraged.gate.blocks import Blocks, Marks
+from miraged.gate.digests import Entry
 from miraged.gate.flow import CHANGED, FailureError, Piece, Receiver, Stream
 from miraged.gate.grant import Grant
 from miraged.gate.http import UNSIZED, Reply
@@ -44,7 +45,7 @@ class Package:
         self._started = self._cancelled = False
         self._grant: Grant | None = None
         self._released = 0  # Blocks.
-        self._last_mark = b""
+        self._marks: Marks | None = None  # By which they were released.
         self._length = UNSIZED  # What the workload has been told.
         self._trip: Trip | None = None
 
@@ -134,6 +135,7 @@ class Package:
     async def _check(self, zone: ProxyZone, key: bytes, entry: Entry, stream: Stream) -> None:
         """Asks the proxy, and releases what matches the entry."""
         blocks, framed, done = Blocks(), False, False
+        self._marks = entry.marks
         with zone.asked(entry.name, stream):
             while not done:
                 reply, data, done = await self._hear(stream)
@@ -141,16 +143,16 @@ class Package:
                     if reply.status != 200:
                         raise _NotServedError(f"it answered {reply.status}")
                     framed = reply.chunked or reply.length != UNSIZED
-                for pieces, mark, last in blocks.feed(data, done):
-                    expected = entry.sha256 if last else entry.mark(self._released)
-                    if mark != expected:
-                        if last and self._may_be_cut_short(entry, pieces, framed):
+                for block, last in blocks.feed(data, done):
+                    if not entry.marks.match(self._released, block, last):
+                        if last and self._may_be_cut_short(entry, block, framed):
                             raise FailureError("its reply ended early")
-                        self._accuse(zone, mark, expected)
+                        self._accuse(zone, entry, block)
                         raise FailureError("it altered the content")
                     if last and self._grant:
                         zone.delivered(key, entry)
-                    await self._release(Reply(200, entry.head, entry.size), pieces, mark, last)
+                    whole = entry.sha256 if last else b""
+                    await self._release(Reply(200, entry.head, entry.size), block, whole)
 
     async def _hear(self, stream: Stream) -> Piece:
         while True:
@@ -161,18 +163,18 @@ class Package:
                 if not (self._grant and self._grant.awaits_upstream):
                     raise FailureError(f"it was silent for {PROXY_TIME} seconds") from None
 
-    def _may_be_cut_short(self, entry: Entry, pieces: list[memoryview], framed: bool) -> bool:
+    def _may_be_cut_short(self, entry: Entry, block: bytes, framed: bool) -> bool:
         """An honest proxy can end early: if its own fetch broke off, or by crashing in a reply
         that only its close would end."""
         if self._grant and self._grant.used and not entry.sha256:
             return True
-        return not framed and self._released * BLOCK + sum(map(len, pieces)) < entry.size
+        return not framed and self._released * BLOCK + len(block) < entry.size
 
-    def _accuse(self, zone: ProxyZone, mark: bytes, expected: bytes) -> None:
+    def _accuse(self, zone: ProxyZone, entry: Entry, block: bytes) -> None:
         figures: dict[str, str | int] = {
             "block": self._released,
-            "expected_sha256": expected.hex(),
-            "found_sha256": mark.hex(),
+            "expected_sha256": entry.sha256.hex(),
+            "block_sha256": hashlib.sha256(block).hexdigest(),
         }
         if len(zone.members) == 1:  # The alert goes into the log of every member of a group.
             figures["url"] = self._record.url
@@ -187,36 +189,33 @@ class Package:
             self._trip.begin()
         reply, data, done = await stream.read()
         assert reply
-        skip, blocks = self._released, Blocks()
+        blocks, digest, number = Blocks(), hashlib.sha256(), 0
         while True:
-            if reply.status != 200 and not skip:
+            if reply.status != 200 and not self._released:
                 await self._pass(reply, data, done)
             else:
-                for pieces, mark, last in blocks.feed(data, done):
-                    if not skip:
-                        await self._release(reply, pieces, mark, last)
-                    elif last or (skip == 1 and mark != self._last_mark):
+                digest.update(data)
+                for block, last in blocks.feed(data, done):
+                    if number == self._released:
+                        await self._release(reply, block, digest.digest() if last else b"")
+                    elif not (self._marks and self._marks.match(number, block, last)):
                         raise FailureError(CHANGED)
-                    else:
-                        skip -= 1
+                    number += 1
             if done:
                 return
             _, data, done = await stream.read()
 
-    async def _release(
-        self, reply: Reply, pieces: list[memoryview], mark: bytes, last: bool
-    ) -> None:
-        data = b"".join(pieces)
+    async def _release(self, reply: Reply, block: bytes, sha256: bytes) -> None:
+        """The digest of the whole comes with the last block, and with no other."""
+        last = bool(sha256)
         if not self._started:
             self._length = reply.length
-        unsent = self._length - self._released * BLOCK - len(data)
+        unsent = self._length - self._released * BLOCK - len(block)
         if self._length != UNSIZED and (unsent != 0 if last else unsent <= 0):
             raise FailureError(CHANGED)
         self._released += 1
-        self._last_mark = mark
-        if last:
-            self._record.sha256 = mark.hex()
-        await self._pass(reply, data, last)
+        self._record.sha256 = sha256.hex()
+        await self._pass(reply, block, last)
 
     async def _pass(self, reply: Reply, data: bytes, done: bool) -> None:
         await self._flowing.wait()

@@ -100,7 +100,7 @@ def test_a_proof_fails_when_its_control_is_removed(altered, control):
 @pytest.mark.parametrize(
     ("change", "name"),
     [
-        (("miraged/gate/package.py", "if mark != expected:", "if False:"), "altered_content"),
+        (("miraged/gate/blocks.py", "return number <", "return 1 or 0 <"), "altered_content"),
         (("miraged/gate/proxy.py", "member.reporter.deny(record)", "return"), "unasked_fetch"),
     ],
 )

@@ -254,3 +254,23 @@ def test_a_far_range_is_asked_for_from_a_round_offset(behind, upstream, then):
     else:
         assert (reply.status, reply.read()) == (206, whole[start:])
     assert [seen.headers.get("range") for seen in upstream.requests] == [None, f"bytes={STRIDE}-"]
+
+
+def test_an_alert_shows_digests_that_anyone_could_take_and_no_mark(behind, url):
+    sandbox = behind("flips_first_byte")
+    sandbox.get(url)
+    [lie] = until(lambda: sandbox.proxy.lies)
+    sent = bytes([PACKAGE[0] ^ 1]) + PACKAGE[1:BLOCK]
+    assert lie.figures == {
+        "url": url,
+        "block": 0,
+        "expected_sha256": hashlib.sha256(PACKAGE).hexdigest(),
+        "block_sha256": hashlib.sha256(sent).hexdigest(),
+    }
+
+
+def test_a_download_that_is_resumed_after_a_fault_has_the_whole_file_s_digest(behind, url):
+    sandbox = behind("dies_midway")
+    sandbox.get(url)
+    [record] = sandbox.records(Http, zone="workload")
+    assert (record.route, record.sha256) == ("direct", hashlib.sha256(PACKAGE).hexdigest())

@@ -15,6 +15,8 @@ LIES = {
     "flips_first_byte": "proxy.altered_content",
     "flips_last_byte": "proxy.altered_content",
     "alters_unframed": "proxy.altered_content",
+    "swaps_blocks": "proxy.altered_content",
+    "stops_after_a_block": "proxy.altered_content",
     "truncates": "proxy.altered_content",
     "appends": "proxy.altered_content",
     "invents": "proxy.altered_content",
@@ -31,6 +33,7 @@ FAULTS = ["refuses", "redirects", "hangs_up", "dies_midway", "dies_unframed", "b
 QUIRKS = ["honest", "forgets", "retries", "adds_headers", "probes_its_parent"]
 
 NOTE = "a-note-from-the-proxy"
+BLOCK = 128 << 10
 
 
 class Proxy(BaseHTTPRequestHandler):
@@ -116,6 +119,10 @@ class Proxy(BaseHTTPRequestHandler):
                 self.reply(200, bytes([body[0] ^ 1]) + body[1:])
             case "flips_last_byte":
                 self.reply(200, body[:-1] + bytes([body[-1] ^ 1]))
+            case "swaps_blocks":
+                self.reply(200, body[BLOCK : 2 * BLOCK] + body[:BLOCK] + body[2 * BLOCK :])
+            case "stops_after_a_block":
+                self.reply(200, body[:BLOCK])
             case "truncates":
                 self.reply(200, most)
             case "appends":
