@@ -22,7 +22,10 @@ REQUEST_LINE = re.compile(rb"([A-Z][A-Z-]{0,31}) ([!-~\x80-\xff]++) HTTP/1\.([01
 _FIELD = re.compile(rb"\r\n([\w!#$%&'*+.^`|~-]++):([\t -~\x80-\xff]*+)")
 _FIELDS = re.compile(rb"(?:%b)*+" % _FIELD.pattern)
 # status-line = HTTP-version SP status-code SP [ reason-phrase ]
-_STATUS_LINE = re.compile(rb"HTTP/1\.[01] [1-9][0-9][0-9](?![^ \r])")
+# A client would take a bare LF, a fold or a blank before a colon for a field that the gate missed.
+_REPLY_HEAD = re.compile(
+    rb"HTTP/1\.[01] [1-9][0-9][0-9](?: [^\r\n]*+)?+(?:\r\n[!-9;-~]++:[^\r\n]*+)*+"
+)
 _SINGLE = {b"host", b"content-length", b"transfer-encoding"}
 _MAX_DIGITS = 18
 _ONE = ord("1")
@@ -111,8 +114,8 @@ def _body_length(values: dict[bytes, bytes]) -> int:
 
 
 def parse_reply(head: bytes) -> Reply:
-    if not _STATUS_LINE.match(head):
-        raise MalformedError("bad_reply", "the reply is not HTTP/1")
+    if not _REPLY_HEAD.fullmatch(head):
+        raise MalformedError("bad_reply", "the reply is not HTTP/1, or a header line is malformed")
     parts = _REPLY_HOP.split(head[9:])
     reply = Reply(int(head[9:12]), b"".join(parts[::3]), UNSIZED, False, head[7] == _ONE)
     for digits in parts[1::3]:
