@@ -3,6 +3,7 @@
 from pathlib import Path
 
 DEFAULT_STATE_DIR = "/var/lib/miraged"
+CACHE_DIR = Path("/run/miraged-cache")
 
 
 def shipped(folder: str) -> Path:

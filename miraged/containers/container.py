@@ -16,10 +16,11 @@ from miraged.containers.kit import Kit
 from miraged.errors import MiragedError, describe
 from miraged.kernel import layout, programs
 from miraged.kernel.enforcer import Sink
+from miraged.kernel.linux import boot_id
+from miraged.kernel.mountinfo import Entry
 from miraged.policy.addresses import dialled
 from miraged.policy.model import Limits, Policy
 from miraged.zones import network
-from miraged.zones.claims import boot_id
 
 Mode = Literal["enforce", "audit", "observe"]
 
@@ -143,7 +144,7 @@ class Container:
         self._held.callback(os.close, fd)
         return fd
 
-    def _mounts(self) -> list[mounts.Entry]:
+    def _mounts(self) -> list[Entry]:
         for pid in self.cgroup.pids():
             with contextlib.suppress(OSError):
                 return mounts.read(pid)

@@ -4,12 +4,10 @@ import contextlib
 import os
 import socket
 
-from pyroute2 import IPRoute
-
 from miraged.containers import interfaces
 from miraged.containers.interfaces import LOOPBACK, Veth
 from miraged.containers.kit import Kit
-from miraged.kernel import layout, programs
+from miraged.kernel import layout, programs, tc
 from miraged.kernel.hooks import EGRESS, INGRESS, Filters, on_tcx
 from miraged.kernel.libbpf import Map
 from miraged.zones import network
@@ -40,17 +38,16 @@ class Fence:
             os.close(old.fd)
 
     def close_loopback(self) -> None:
-        with network.netlink(self._netns) as inner:
-            self._place(inner, LOOPBACK, {INGRESS: programs.LOOPBACK_FILTER})
+        with network.inside(self._netns):
+            self._place(LOOPBACK, {INGRESS: programs.LOOPBACK_FILTER})
 
     def cover(self, veths: list[Veth]) -> None:
-        with IPRoute(groups=0) as host:
-            for peer, mac in veths:
-                self._touched.add(peer)
-                entry = layout.OWN_LINK.pack(self._zone, mac)
-                self._kit.maps["own_links"][layout.IFINDEX.pack(peer)] = entry
-                if peer not in self._covered:
-                    self._place(host, peer, _VETH_FILTERS)
+        for peer, mac in veths:
+            self._touched.add(peer)
+            entry = layout.OWN_LINK.pack(self._zone, mac)
+            self._kit.maps["own_links"][layout.IFINDEX.pack(peer)] = entry
+            if peer not in self._covered:
+                self._place(peer, _VETH_FILTERS)
         self._covered = [veth.peer for veth in veths]
 
     def missing(self) -> list[str]:
@@ -69,24 +66,24 @@ class Fence:
 
     def restore(self) -> None:
         self.close_loopback()
-        with IPRoute(groups=0) as host, contextlib.closing(Filters()) as filters:
+        with contextlib.closing(Filters()) as filters:
             for peer in self._covered:
                 for parent, program in _VETH_FILTERS.items():
                     if not filters.is_first(peer, parent, self._kit.ids[program]):
-                        interfaces.remove_filter(host, peer, parent)  # It may be there, behind.
-                        self._place(host, peer, {parent: program})
+                        tc.remove(peer, parent)  # It may be there, behind.
+                        self._place(peer, {parent: program})
 
     def remove(self) -> None:
-        with IPRoute(groups=0) as host:
-            for peer in self._touched:
-                interfaces.remove_filters(host, peer, qdisc=peer in self._qdiscs)
-                self._kit.maps["own_links"].discard(layout.IFINDEX.pack(peer))
-        with network.netlink(self._netns) as inner:
-            interfaces.remove_filters(inner, LOOPBACK, qdisc=LOOPBACK in self._qdiscs)
+        for peer in self._touched:
+            interfaces.remove_filters(peer, qdisc=peer in self._qdiscs)
+            self._kit.maps["own_links"].discard(layout.IFINDEX.pack(peer))
+        with network.inside(self._netns):
+            interfaces.remove_filters(LOOPBACK, qdisc=LOOPBACK in self._qdiscs)
         self._inner_filters.close()
 
-    def _place(self, ip: IPRoute, ifindex: int, filters: dict[int, str]) -> None:
-        if interfaces.add_qdisc(ip, ifindex):
-            self._qdiscs.append(ifindex)
-        for parent, program in filters.items():
-            interfaces.place_filter(ip, ifindex, parent, self._kit.programs[program])
+    def _place(self, ifindex: int, filters: dict[int, str]) -> None:
+        with interfaces.filtering():
+            if tc.add_qdisc(ifindex):
+                self._qdiscs.append(ifindex)
+            for parent, program in filters.items():
+                tc.place(ifindex, parent, self._kit.programs[program])

@@ -1,21 +1,20 @@
 """The container's end of its link to the gateway, which carries only what is meant for the gate."""
 
 import contextlib
+import json
 import socket
 from collections.abc import Iterable
 from ipaddress import ip_address
 from typing import Any
 
-from pyroute2 import IPRoute, NetlinkError
-
 from miraged.addresses import VIRTUAL_V4, ZONE_V4, ZONE_V6
+from miraged.errors import MiragedError
 from miraged.zones import network
 
 LINK = "miraged0"
 
 _TABLE = 0x6D69
 _PRIORITY = 100
-_FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 # Whatever the container's defaults are, its kernel must send nothing unasked on this link.
 _QUIET = {"accept_ra": 0, "addr_gen_mode": 1, "disable_ipv6": 0, "forwarding": 0}
 
@@ -25,40 +24,32 @@ def connect(netns: int, ifindex: int, program: int) -> network.Link:
     return network.Link(netns, ifindex, program, LINK, _bring_up)
 
 
-def _bring_up(ip: IPRoute, ifindex: int) -> None:
+def _bring_up() -> None:
     network.configure({f"ipv6/conf/{LINK}/{name}": value for name, value in _QUIET.items()})
-    for family in network.bring_up(ip, ifindex, ZONE_V4, ZONE_V6):
-        ip.route("add", family=family, dst_len=0, oif=ifindex, table=_TABLE)
-    ip.route("add", dst=VIRTUAL_V4, oif=ifindex)
+    commands = network.bring_up(LINK, ZONE_V4, ZONE_V6, f"{{}} dev {LINK} table {_TABLE}")
+    network.ip(*commands, f"route add {VIRTUAL_V4} dev {LINK}")
 
 
 def divert(netns: int, dialled: Iterable[tuple[str, int]]) -> None:
     """Routes these, and no others, to the gate. By port, as a `cidr` rule may share an address."""
     wanted = {(ip_address(address), port) for address, port in dialled}
-    with network.netlink(netns) as ip:
-        present = {
-            (ip_address(rule.get("FRA_DST")), int(rule.get("FRA_DPORT_RANGE").partition(":")[0]))
-            for family in _FAMILIES.values()
-            for rule in _rules(ip, family)
-        }
-        for command, changed in (("add", wanted - present), ("del", present - wanted)):
-            for address, port in changed:
-                if address.version == 4 or network.has_ipv6():
-                    ip.rule(
-                        command,
-                        family=_FAMILIES[address.version],
-                        dst=str(address),
-                        dst_len=address.max_prefixlen,
-                        ip_proto=socket.IPPROTO_TCP,
-                        dport_range=f"{port}:{port}",
-                        table=_TABLE,
-                        priority=_PRIORITY,
-                    )
+    with network.inside(netns):
+        for version in (4, 6)[: 1 + network.has_ipv6()]:
+            ours = {(address, port) for address, port in wanted if address.version == version}
+            present = {(ip_address(rule["dst"]), rule["dport"]) for rule in _rules(version)}
+            commands = [
+                f"rule {verb} to {address} ipproto {socket.IPPROTO_TCP} dport {port} "
+                f"table {_TABLE} priority {_PRIORITY}"
+                for verb, changed in (("add", ours - present), ("del", present - ours))
+                for address, port in changed
+            ]
+            if commands:
+                network.ip(*commands, version=version)
 
 
-def _rules(ip: IPRoute, family: int) -> list[Any]:
-    with contextlib.suppress(NetlinkError):  # The kernel may have no rules for this family.
-        return [rule for rule in ip.get_rules(family) if rule.get("FRA_TABLE") == _TABLE]
+def _rules(version: int) -> list[Any]:
+    with contextlib.suppress(MiragedError):  # The kernel may have no rules for this family.
+        return list(json.loads(network.ip(f"rule show table {_TABLE}", version=version)))
     return []
 
 

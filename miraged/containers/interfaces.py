@@ -13,21 +13,17 @@ from ipaddress import (
     ip_address,
     ip_interface,
 )
-from typing import NamedTuple
-
-from pyroute2 import IPRoute, NetlinkError
+from typing import Any, NamedTuple
 
 from miraged.containers.gateway import LINK
 from miraged.errors import MiragedError
-from miraged.kernel import hooks
+from miraged.kernel import hooks, tc
 from miraged.zones import network
 
 LOOPBACK = 1
-HANDLE = 0x6D697261  # Tells our filter from other people's.
 
 _IFF_UP = 1
 _CLSACT = 0xFFFFFFF1
-_PRIORITY = 1
 _CHANGES = 0x1 | 0x10 | 0x40 | 0x100 | 0x400  # Links, and each family's addresses and routes.
 
 
@@ -43,9 +39,22 @@ class Network(NamedTuple):
     faults: list[str]  # Why each other link cannot be filtered.
 
 
+@contextlib.contextmanager
+def _netlink() -> Iterator[Any]:
+    from pyroute2 import IPRoute, NetlinkError  # Slow, and only containers need it.
+
+    try:
+        with IPRoute(groups=0) as ip:
+            yield ip
+    except NetlinkError as error:
+        raise MiragedError(
+            f"cannot read the container's links: {os.strerror(error.code)}"
+        ) from None
+
+
 def read(netns: int) -> Network:
     found = Network([], [], [], [])
-    with network.netlink(netns) as inner:
+    with network.inside(netns), _netlink() as inner:
         links = {link["index"]: link for link in inner.get_links() if link.get("ifname") != LINK}
         for address in inner.get_addr():
             if address["index"] in links:
@@ -54,7 +63,7 @@ def read(netns: int) -> Network:
         routers = {route.get("RTA_GATEWAY") for route in inner.route("dump")} - {None}
         found.routers.extend(map(ip_address, routers))
     del links[LOOPBACK]
-    with IPRoute(groups=0) as host:
+    with _netlink() as host:
         for index, link in links.items():
             kind = link.get(("linkinfo", "kind")) or "device"
             if kind != "veth":
@@ -68,7 +77,9 @@ def read(netns: int) -> Network:
     return found
 
 
-def _peer_fault(host: IPRoute, netns: int, index: int, peer: int) -> str:
+def _peer_fault(host: Any, netns: int, index: int, peer: int) -> str:
+    from pyroute2 import NetlinkError
+
     try:
         [link] = host.get_links(peer)
     except NetlinkError:
@@ -83,54 +94,31 @@ def _peer_fault(host: IPRoute, netns: int, index: int, peer: int) -> str:
     return ""
 
 
-def _qdisc(ip: IPRoute, ifindex: int) -> str:
+def _qdisc(ip: Any, ifindex: int) -> str:
     kinds = (q.get("TCA_KIND") for q in ip.get_qdiscs(ifindex) if q["parent"] == _CLSACT)
     return next(kinds, "")
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def filtering() -> Iterator[None]:
     """An interface that has just gone needs no filter."""
     try:
         yield
-    except NetlinkError as error:
-        if error.code != errno.ENODEV:
+    except OSError as error:
+        if error.errno != errno.ENODEV:
             raise MiragedError(
-                f"cannot put a filter first on the container's link: {os.strerror(error.code)}. "
-                f"Move any other kind of tc filter there to a priority above {_PRIORITY}"
+                f"cannot put a filter first on the container's link: {error.strerror}. "
+                f"Move any other kind of tc filter there to a priority above {tc.PRIORITY}"
             ) from None
 
 
-def add_qdisc(ip: IPRoute, ifindex: int) -> bool:
-    """False if it had one."""
-    with _explained():
-        if not _qdisc(ip, ifindex):
-            ip.tc("add", "clsact", ifindex)
-            return True
-    return False
-
-
-def place_filter(
-    ip: IPRoute, ifindex: int, parent: int, program: int, handle: int = HANDLE
-) -> None:
-    """Ahead of other people's, or in place of an earlier daemon's."""
-    with _explained():
-        ip.tc("replace-filter", "bpf", ifindex, handle, parent=parent, prio=_PRIORITY,
-              fd=program, name="miraged", direct_action=True)  # fmt: skip
-
-
-def remove_filter(ip: IPRoute, ifindex: int, parent: int, handle: int = HANDLE) -> None:
-    with contextlib.suppress(NetlinkError):
-        ip.tc("del-filter", "bpf", ifindex, handle, parent=parent, prio=_PRIORITY)
-
-
-def remove_filters(ip: IPRoute, ifindex: int, *, qdisc: bool) -> None:
+def remove_filters(ifindex: int, *, qdisc: bool) -> None:
     parents = hooks.INGRESS, hooks.EGRESS
     for parent in parents:
-        remove_filter(ip, ifindex, parent)
-    with contextlib.closing(hooks.Filters()) as filters, contextlib.suppress(NetlinkError):
+        tc.remove(ifindex, parent)
+    with contextlib.closing(hooks.Filters()) as filters:
         if qdisc and not any(filters.count(ifindex, parent) for parent in parents):
-            ip.tc("del", "clsact", ifindex)
+            tc.remove_qdisc(ifindex)
 
 
 def changes(netns: int) -> socket.socket:

@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-from miraged.kernel import visit
+from miraged.kernel import mountinfo, visit
+from miraged.kernel.mountinfo import Entry
 
 # Whoever can talk to one of these can start a process outside the container.
 _RUNTIME_SOCKETS = [
@@ -26,18 +25,6 @@ _NAMES = {path.name for path in _RUNTIME_SOCKETS}
 _SYSTEMD = [Path("/run/systemd/private"), Path("/run/dbus/system_bus_socket")]
 
 
-class Entry(NamedTuple):
-    device: str
-    root: Path  # Within its file system.
-    target: Path
-    writable: bool
-    kind: str
-
-
-def _path(field: bytes) -> Path:
-    return Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), field)))
-
-
 def _table(pid: int | str) -> bytes:
     """From the namespace's own root: a process that has called chroot lists only what it sees."""
     with open(f"/proc/{pid}/ns/mnt", "rb") as namespace, contextlib.ExitStack() as stack:
@@ -48,12 +35,7 @@ def _table(pid: int | str) -> bytes:
 
 
 def read(pid: int | str) -> list[Entry]:
-    entries = []
-    for line in _table(pid).split(b"\n")[:-1]:
-        _, _, device, root, target, options, *rest = line.split(b" ")
-        kind = os.fsdecode(rest[rest.index(b"-") + 1])
-        entries.append(Entry(device.decode(), _path(root), _path(target), b"rw" in options, kind))
-    return entries
+    return mountinfo.parse(_table(pid))
 
 
 def exposing(theirs: list[Entry], path: Path, *, or_part: bool = False) -> Entry | None:

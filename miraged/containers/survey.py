@@ -13,6 +13,8 @@ from miraged.containers import UNCONTAINABLE, group, interfaces, mounts
 from miraged.errors import MiragedError
 from miraged.evidence.records import Mount
 from miraged.kernel.layout import MAX_CGROUP_LEVEL
+from miraged.kernel.mountinfo import Entry
+from miraged.paths import CACHE_DIR
 from miraged.text import text
 from miraged.zones.cgroup import hierarchy
 
@@ -125,7 +127,7 @@ def _survey(first: _Process, state_dir: Path, secrets: Iterable[Path]) -> Survey
     )
 
 
-def _cgroup(first: _Process, everyone: list[_Process], theirs: list[mounts.Entry]) -> Path:
+def _cgroup(first: _Process, everyone: list[_Process], theirs: list[Entry]) -> Path:
     """The lowest that holds all of the container, and every cgroup that it could move to."""
     places = [first.cgroup]
     if first.pids != namespace("self", "pid"):
@@ -206,9 +208,7 @@ def _check_sockets(inside: list[_Process]) -> None:
                     )
 
 
-def _check_mounts(
-    pid: int, theirs: list[mounts.Entry], state_dir: Path, secrets: Iterable[Path]
-) -> None:
+def _check_mounts(pid: int, theirs: list[Entry], state_dir: Path, secrets: Iterable[Path]) -> None:
     if found := mounts.runtime_socket(pid, theirs):
         raise MiragedError(
             f"a runtime's socket is mounted at {found}, and through it the container could start "
@@ -219,10 +219,16 @@ def _check_mounts(
             f"the mount at {entry.target} overlaps {state_dir}, which holds the signing key. "
             "Mount less, or use another --state-dir"
         )
+    writable = [] if _is_powerless(pid) else [entry for entry in theirs if entry.writable]
+    if entry := mounts.exposing(writable, CACHE_DIR, or_part=True):
+        raise MiragedError(
+            f"the mount at {entry.target} overlaps {CACHE_DIR}, which holds code for the kernel. "
+            "Mount less, or read-only"
+        )
     check_secrets(theirs, secrets)
 
 
-def check_secrets(theirs: list[mounts.Entry], secrets: Iterable[Path]) -> None:
+def check_secrets(theirs: list[Entry], secrets: Iterable[Path]) -> None:
     for secret in secrets:
         if entry := mounts.exposing(theirs, secret):
             raise MiragedError(f"the mount at {entry.target} holds the secret {secret}")

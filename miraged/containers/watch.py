@@ -7,15 +7,14 @@ from pathlib import Path
 
 import msgspec
 import structlog
-from pyroute2 import IPRoute
 
 from miraged.containers import group, interfaces, survey
 from miraged.containers.kit import Kit
 from miraged.errors import MiragedError
-from miraged.kernel import programs
+from miraged.kernel import programs, tc
 from miraged.kernel.hooks import INGRESS, Filters
 
-_BAR = interfaces.HANDLE + 1
+_BAR = tc.HANDLE + 1
 
 log = structlog.get_logger()
 
@@ -111,12 +110,12 @@ class Watches:
             new = {peer for peer in wanted if not filters.is_first(peer, INGRESS, ours)}
         if not new and wanted == self._placed.barred:
             return
-        with IPRoute(groups=0) as host:
-            for peer in self._placed.barred - wanted:
-                interfaces.remove_filter(host, peer, INGRESS, _BAR)
-            with contextlib.suppress(OSError):  # A full disk must not leave one unbarred.
-                self._save(_Placed(names=self.names, barred=wanted))
-            program = kit.programs[programs.SENT_FILTER]  # It drops all from a link in no map.
-            for peer in new:
-                interfaces.add_qdisc(host, peer)
-                interfaces.place_filter(host, peer, INGRESS, program, _BAR)
+        for peer in self._placed.barred - wanted:
+            tc.remove(peer, INGRESS, _BAR)
+        with contextlib.suppress(OSError):  # A full disk must not leave one unbarred.
+            self._save(_Placed(names=self.names, barred=wanted))
+        program = kit.programs[programs.SENT_FILTER]  # It drops all from a link in no map.
+        for peer in new:
+            with interfaces.filtering():
+                tc.add_qdisc(peer)
+                tc.place(peer, INGRESS, program, _BAR)

@@ -21,7 +21,7 @@ from miraged.evidence.runlog import RunLog
 from miraged.evidence.state import run_folder
 from miraged.kernel import layout
 from miraged.kernel.libbpf import Map, Ring
-from miraged.zones.claims import boot_id
+from miraged.kernel.linux import boot_id
 
 log = structlog.get_logger()
 

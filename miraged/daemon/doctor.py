@@ -14,7 +14,7 @@ from miraged.daemon import config
 from miraged.errors import MiragedError, describe
 from miraged.kernel import layout, libbpf, programs, seccomp, sensors
 from miraged.policy.model import Limits
-from miraged.zones import build, cgroup, limits, network, proxy
+from miraged.zones import cgroup, limits, network, proxy, tools
 
 OLDEST_KERNEL = (6, 1)
 MIN_FREE = 1 << 30
@@ -139,8 +139,8 @@ def examine(state_dir: Path) -> Iterator[Finding]:
         "privilege": _root,
         "kernel": _kernel,
         "cgroup v2": cgroup.hierarchy,
-        "bubblewrap": lambda: build.tool("bwrap"),
-        "init": lambda: build.tool("catatonit"),
+        "bubblewrap": lambda: tools.find("bwrap"),
+        "init": lambda: tools.find("catatonit"),
         "seccomp": _seccomp,
         "BPF": _programs,
         "settings": lambda: _settings(state_dir),

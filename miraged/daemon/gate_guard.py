@@ -5,21 +5,19 @@ import socket
 from collections.abc import Iterable, Iterator
 from ipaddress import IPv4Network, IPv6Network, ip_network
 
-from pyroute2 import IPRoute
-
 from miraged.addresses import DNS_PORT
 from miraged.kernel.layout import Rule
 from miraged.policy import addresses, normal
 from miraged.policy.model import Policy
 from miraged.zones import users
+from miraged.zones.network import addresses as addresses_here
 
 Network = IPv4Network | IPv6Network
 _EVERYWHERE = [ip_network("::/0"), ip_network("0.0.0.0/0")]
 
 
 def host_addresses() -> list[Network]:
-    with IPRoute(groups=0) as ip:
-        return [ip_network(a.get("IFA_LOCAL") or a.get("IFA_ADDRESS")) for a in ip.get_addr()]
+    return list(map(ip_network, addresses_here()))
 
 
 def _resolvers() -> list[Network]:

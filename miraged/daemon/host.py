@@ -19,7 +19,7 @@ from miraged.evidence import records
 from miraged.evidence.store import Store
 from miraged.kernel.enforcer import Enforcer, Sink
 from miraged.wire import Message
-from miraged.zones import build, claims
+from miraged.zones import claims, tools
 from miraged.zones.claims import Claim
 from miraged.zones.zone import Zone
 
@@ -47,8 +47,8 @@ class Host:
     async def start(self, on_alert: OnAlert, on_found: Callable[[Finding], None]) -> None:
         """After an error, `stop` undoes as much as was done."""
         loading = head_start.loading()
-        for name in build.TOOLS:
-            build.tool(name)
+        for name in tools.PACKAGES:
+            tools.find(name)
         await self._take_stock()
         later = self._started.push_async_callback
         later(self._release_keepers)

@@ -12,10 +12,10 @@ from miraged.daemon.sandbox import Sandbox
 from miraged.evidence.records import FORMAT_VERSION, Start
 from miraged.gate import routes
 from miraged.kernel.layout import Rule
+from miraged.kernel.linux import boot_id
 from miraged.policy.model import Policy
 from miraged.text import text
 from miraged.zones import rules
-from miraged.zones.claims import boot_id
 from miraged.zones.messages import Root
 
 LAYERS = ["namespaces", "seccomp", "socket hooks", "veth filter", "gate"]

@@ -5,13 +5,13 @@ import secrets
 import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from ipaddress import ip_address
 from pathlib import Path
-
-from pyroute2 import IPRoute
 
 from miraged import client
 from miraged.api import lingering
 from miraged.kernel import linux
+from miraged.zones import network
 
 
 class Lab:
@@ -22,9 +22,7 @@ class Lab:
         self.served = 0  # How many times the token was handed out.
         client.require_root()
         linux.unshare(linux.CLONE_NEWNET)
-        with IPRoute() as links:
-            links.link("set", index=1, state="up")
-            links.addr("add", index=1, address=address, prefixlen=32)
+        network.ip("link set lo up", f"address add {ip_address(address)} dev lo")
         with contextlib.ExitStack() as stack:
             canary = stack.enter_context(ThreadingHTTPServer((address, 80), self._handler()))
             threading.Thread(target=canary.serve_forever, args=[0.05], daemon=True).start()

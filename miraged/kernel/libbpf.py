@@ -1,4 +1,4 @@
-"""The few calls of libbpf that miraged needs: maps, attachment, the ring buffer and BTF."""
+"""The few calls of libbpf that miraged needs: maps, programs, the ring buffer and BTF."""
 
 import contextlib
 import ctypes
@@ -6,14 +6,17 @@ import errno
 import functools
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from miraged.errors import MiragedError
+from miraged.kernel import cache
 
 _ALLOW_MULTI, _REPLACE = 2, 4
 _MAX_ATTACHED = 64
+_BTF = "/sys/kernel/btf/vmlinux"
 _BTF_KIND_STRUCT = 4
+_LOG_SIZE = 1 << 20
 
 _Sample = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
@@ -27,6 +30,7 @@ def _library() -> ctypes.CDLL:
     for name in ("ring_buffer__new", "btf__parse_raw", "btf__type_by_id"):
         getattr(library, name).restype = ctypes.c_void_p
     library.btf__name_by_offset.restype = ctypes.c_char_p
+    library.libbpf_set_print(None)
     return library
 
 
@@ -43,6 +47,15 @@ def _info(fd: int, size: int) -> bytes:
     return info.raw
 
 
+class MapShape(NamedTuple):
+    name: str
+    kind: int
+    key_size: int
+    value_size: int
+    capacity: int
+    flags: int
+
+
 class Map:
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -52,6 +65,12 @@ class Map:
         self.capacity: int
         info = struct.unpack("5I", _info(fd, 20))
         _, self.id, self.key_size, self.value_size, self.capacity = info
+
+    @classmethod
+    def create(cls, shape: MapShape) -> "Map":
+        sizes = shape.key_size, shape.value_size, shape.capacity
+        options = struct.pack("N20xI", 32, shape.flags)
+        return cls(call("bpf_map_create", shape.kind, shape.name.encode(), *sizes, options))
 
     @classmethod
     def by_id(cls, map_id: int) -> "Map":
@@ -100,6 +119,19 @@ class Ring:
 
     def close(self) -> None:
         _library().ring_buffer__free(self._ring)
+
+
+def load_program(name: str, code: bytes, kind: int, attach_type: int) -> int:
+    log = ctypes.create_string_buffer(_LOG_SIZE)  # Filled only if the verifier refuses.
+    options = struct.pack("N4xI76xIP", 104, attach_type, _LOG_SIZE, ctypes.addressof(log))
+    count = ctypes.c_size_t(len(code) // 8)
+    try:
+        return call("bpf_prog_load", kind, name.encode(), b"GPL", code, count, options)
+    except OSError as error:
+        said = log.value.decode(errors="replace").splitlines()[-3:-1]
+        raise MiragedError(
+            f"cannot load the BPF program {name}: {'; '.join([error.strerror or '', *said])}"
+        ) from None
 
 
 def _query(cgroup: int, attach_type: int) -> tuple[list[int], int]:
@@ -153,12 +185,16 @@ def attach(program: int, cgroup: int, attach_type: int, replacing: int | None = 
         call("bpf_prog_attach_opts", program, cgroup, attach_type, options)
 
 
-def kernel_offsets(fields: Iterable[tuple[str, str]]) -> list[int] | None:
+def kernel_offsets(fields: Sequence[tuple[str, str]]) -> list[int] | None:
     """The byte offset of each (struct, member) in the running kernel; None if it has no BTF."""
+    return cache.remember(fields, list[int], lambda: (_offsets(fields), [_BTF, __file__])) or None
+
+
+def _offsets(fields: Sequence[tuple[str, str]]) -> list[int]:
     library = _library()
-    btf = ctypes.c_void_p(library.btf__parse_raw(b"/sys/kernel/btf/vmlinux"))
+    btf = ctypes.c_void_p(library.btf__parse_raw(_BTF.encode()))
     if not btf:
-        return None
+        return []
 
     def find(type_id: int, wanted: bytes) -> int | None:
         address = library.btf__type_by_id(btf, type_id)
@@ -179,4 +215,4 @@ def kernel_offsets(fields: Iterable[tuple[str, str]]) -> list[int] | None:
         ]
     finally:
         library.btf__free(btf)
-    return None if None in found else [offset or 0 for offset in found]
+    return [] if None in found else [offset or 0 for offset in found]

@@ -4,6 +4,7 @@ Calls from 424 on have one number on every architecture.
 """
 
 import ctypes
+import functools
 import os
 import signal
 import struct
@@ -48,6 +49,12 @@ def _call(function: Any, about: str, *args: Any) -> int:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code), about)
     return result
+
+
+@functools.cache
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
 
 
 def syscall(about: str, number: int, *args: Any) -> int:

@@ -2,7 +2,6 @@
 
 import os
 import select
-import shutil
 from pathlib import Path
 
 import msgspec
@@ -12,7 +11,7 @@ from miraged.kernel import linux, seccomp
 from miraged.kernel.privileges import become
 from miraged.text import text
 from miraged.wire import Channel
-from miraged.zones import users
+from miraged.zones import tools, users
 from miraged.zones.forking import close_all_but, fork
 from miraged.zones.furnish import HOSTNAME
 from miraged.zones.messages import Build, Built, Holding
@@ -20,13 +19,6 @@ from miraged.zones.stage import Stage
 
 # catatonit is static, so it runs in any root. All it does here is reap orphans.
 _INIT = "/dev/.init"
-TOOLS = {"bwrap": "bubblewrap", "catatonit": "catatonit"}
-
-
-def tool(name: str) -> str:
-    if path := shutil.which(name, path=os.defpath):
-        return path
-    raise MiragedError(f"{name} is missing: apt-get install {TOOLS[name]}")
 
 
 def _in_memory(data: bytes) -> int:
@@ -38,13 +30,13 @@ def _in_memory(data: bytes) -> int:
 def build(request: Build, caller: Channel, cgroup: int, netns: int) -> None:
     userns = users.new_namespace(request.first_id)
     stage = Stage(request, userns, lambda path, lock: caller.send(Holding(path), [lock]))
-    init = os.open(tool("catatonit"), os.O_RDONLY)
+    init = os.open(tools.find("catatonit"), os.O_RDONLY)
     # The agent may take the init over, so it is filtered at least as tightly as any command.
     filters = [_in_memory(seccomp.set_id_filter(brokered=False)), _in_memory(seccomp.base_filter())]
     info, info_end = os.pipe()
     errors, errors_end = os.pipe()
     argv = [
-        tool("bwrap"),
+        tools.find("bwrap"),
         *("--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup"),
         *("--hostname", HOSTNAME, "--new-session", "--as-pid-1", "--cap-drop", "ALL"),
         *("--bind", stage.root, "/", "--proc", "/proc", "--dev", "/dev"),

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from miraged.errors import MiragedError
+from miraged.kernel import mountinfo
 
 # Above the ranges that distributions and systemd give to users and containers.
 FIRST_ID = 0x70000000
@@ -21,10 +22,9 @@ _PATIENCE = 30
 
 @functools.cache
 def hierarchy() -> Path:
-    with open("/proc/self/mountinfo", errors="surrogateescape") as mounts:
-        for line in mounts:
-            if " - cgroup2 " in line:
-                return Path(line.split()[4])
+    for entry in mountinfo.parse(Path("/proc/self/mountinfo").read_bytes()):
+        if entry.kind == "cgroup2":
+            return entry.target
     raise MiragedError(
         "cgroup v2 is not mounted: boot with systemd.unified_cgroup_hierarchy=1, "
         "or mount -t cgroup2 none /sys/fs/cgroup"

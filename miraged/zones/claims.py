@@ -1,18 +1,13 @@
 """The cgroups and scratch folders that one instance owns, so that a later daemon can find them."""
 
 import asyncio
-import functools
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from miraged.kernel.linux import boot_id
 from miraged.zones import cores
 from miraged.zones.cgroup import Cgroup
-
-
-@functools.cache
-def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 async def remove_tree(folder: Path) -> None:

@@ -4,20 +4,20 @@ import asyncio
 import contextlib
 import os
 import socket
-from collections.abc import Callable, Iterator
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from pyroute2 import IPRoute, NetlinkError
+import msgspec
 
 from miraged.addresses import DNS_PORT, GATE_PORT, GATE_V4, GATE_V6, ZONE_V4, ZONE_V6
 from miraged.errors import MiragedError
-from miraged.kernel import hooks, libbpf, linux
+from miraged.kernel import hooks, libbpf, linux, tc
+from miraged.zones import tools
 
 _THIS_THREAD = "/proc/thread-self/ns/net"
-_LOOPBACK = 1
-_IFF_UP_NOARP = 0x81
-_IFA_F_NODAD = 2
-_RT_SCOPE_HOST = 254
+_NEEDS = "The kernel needs veth, sch_ingress and cls_bpf"
 
 # With no ARP, a frame is sent to the sender's own hardware address, so both ends have the same.
 MAC = "02:6d:69:72:61:67"
@@ -28,6 +28,8 @@ _QUIET = {
     "ipv6/conf/default/addr_gen_mode": 1,
     "ipv6/conf/default/router_solicitations": 0,
 }
+# A veth never congests, and the pacing of BBR, which some hosts default to, is costly.
+_ZONE = {"ipv4/ip_unprivileged_port_start": 0, "ipv4/tcp_congestion_control": "reno"}
 # A new namespace may inherit the host's forwarding. Steering a connection to the gate works only
 # on its SYN, so neither a SYN cookie nor a socket in TIME-WAIT may get in the way.
 _GATEWAY = {
@@ -57,7 +59,7 @@ def has_ipv6() -> bool:
     return os.path.exists("/proc/sys/net/ipv6")
 
 
-def configure(settings: dict[str, int]) -> None:
+def configure(settings: Mapping[str, object]) -> None:
     for name, value in settings.items():
         if has_ipv6() or not name.startswith("ipv6"):
             Path("/proc/sys/net", name).write_text(str(value))
@@ -66,57 +68,48 @@ def configure(settings: dict[str, int]) -> None:
 def new_namespace() -> int:
     """It belongs to the host's user namespace, so a zone's root has no say over it."""
     with inside(None):
-        configure({**_QUIET, "ipv4/ip_unprivileged_port_start": 0})
+        configure(_QUIET | _ZONE)
         return os.open(_THIS_THREAD, os.O_RDONLY)
 
 
-@contextlib.contextmanager
-def netlink(namespace: int) -> Iterator[IPRoute]:
-    try:
-        with inside(namespace), IPRoute(groups=0) as ip:
-            yield ip
-    except NetlinkError as error:
-        raise MiragedError(
-            f"cannot set up a zone's link: {os.strerror(error.code)}. "
-            "The kernel needs veth, sch_ingress and cls_bpf"
-        ) from None
+def ip(*commands: str, version: int | None = None, fds: Sequence[int] = ()) -> bytes:
+    """Runs them in this thread's namespace, up to the first that fails.
+
+    It takes a millisecond, where pyroute2 takes 45 to import and several for each link.
+    """
+    argv = [tools.find("ip"), *([f"-{version}"] if version else []), "-json", "-batch", "-"]
+    script = "\n".join(commands).encode()
+    done = subprocess.run(
+        argv, input=script, capture_output=True, pass_fds=fds, env={}, check=False
+    )
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").partition("\n")[0].removesuffix(".")
+        raise MiragedError(f"cannot set up a zone's link: {cause}. {_NEEDS}")
+    return done.stdout
+
+
+def addresses() -> list[str]:
+    """Of this thread's namespace."""
+    links: list[dict[str, Any]] = msgspec.json.decode(ip("address show"))
+    return [address["local"] for link in links for address in link["addr_info"]]
 
 
 def raise_loopback() -> None:
     """Of this thread's namespace."""
-    with IPRoute(groups=0) as ip:
-        ip.link("set", index=_LOOPBACK, state="up")
+    ip("link set lo up")
 
 
-def attach_filter(ip: IPRoute, ifindex: int, program: int) -> None:
-    ip.tc("add", "clsact", ifindex)
-    ip.tc(
-        "add-filter", "bpf", ifindex, ":1", fd=program, name="miraged", parent=hooks.INGRESS,
-        direct_action=True,
-    )  # fmt: skip
+def bring_up(name: str, v4: str, v6: str, route: str) -> list[str]:
+    """The commands for one end of a link. `route` has {} where each family's default goes."""
+    commands = [f"link set {name} arp off up"]
+    for address, default in [(f"{v4}/30", "0.0.0.0/0"), (f"{v6}/126 nodad", "::/0")]:
+        if has_ipv6() or ":" not in address:
+            commands += [f"address add {address} dev {name}", f"route add {route.format(default)}"]
+    return commands
 
 
-def bring_up(ip: IPRoute, ifindex: int, v4: str, v6: str) -> list[int]:
-    """Returns the address families that this end of a link now has."""
-    ip.link("set", index=ifindex, flags=_IFF_UP_NOARP, change=_IFF_UP_NOARP)
-    families = [(socket.AF_INET, v4, 30), (socket.AF_INET6, v6, 126)][: 1 + has_ipv6()]
-    for _, address, prefix in families:
-        ip.addr("add", index=ifindex, address=address, prefixlen=prefix, flags=_IFA_F_NODAD)
-    return [family for family, _, _ in families]
-
-
-def _gateway_end(ip: IPRoute, ifindex: int) -> None:
-    ip.link("set", index=_LOOPBACK, state="up")
-    for family in bring_up(ip, ifindex, GATE_V4, GATE_V6):
-        # Every address is the gateway's own, so nothing is ever routed onward.
-        ip.route("add", family=family, dst_len=0, oif=_LOOPBACK, type="local",
-                 scope=_RT_SCOPE_HOST, table=254)  # fmt: skip
-
-
-def _only_link(ip: IPRoute, ifindex: int) -> None:
-    ip.link("set", index=_LOOPBACK, state="up")
-    for family in bring_up(ip, ifindex, ZONE_V4, ZONE_V6):
-        ip.route("add", family=family, dst_len=0, oif=ifindex)
+def _only_link() -> None:
+    ip("link set lo up", *bring_up("eth0", ZONE_V4, ZONE_V6, "{} dev eth0"))
 
 
 class Link:
@@ -129,7 +122,7 @@ class Link:
         ifindex: int,
         program: int | None,
         name: str = "eth0",
-        zone_end: Callable[[IPRoute, int], None] = _only_link,
+        zone_end: Callable[[], None] = _only_link,
     ) -> None:
         """`program` is None only for the throwaway twins of a proof."""
         self.gateway = new_namespace()
@@ -139,15 +132,20 @@ class Link:
         with inside(self.gateway):
             self._filters = hooks.Filters()
         try:
-            with netlink(zone) as inner, netlink(self.gateway) as outer:
+            with inside(self.gateway):
                 configure(_GATEWAY)
-                peer = {"ifname": name, "net_ns_fd": zone, "address": MAC}
-                outer.link("add", ifname="zone", kind="veth", index=ifindex, address=MAC, peer=peer)
-                if program is not None:
-                    attach_filter(outer, ifindex, program)
-                _gateway_end(outer, ifindex)
-                with inside(zone):
-                    zone_end(inner, socket.if_nametoindex(name))
+                ip(
+                    f"link add zone index {ifindex} address {MAC} type veth "
+                    f"peer name {name} address {MAC} netns /proc/self/fd/{zone}",
+                    "link set lo up",
+                    # Every address is the gateway's own, so nothing is ever routed onward.
+                    *bring_up("zone", GATE_V4, GATE_V6, "local {} dev lo table main"),
+                    fds=[zone],
+                )
+            if program is not None:
+                self._filter(program)
+            with inside(zone):  # No frame passes until this end is up too.
+                zone_end()
         except BaseException:
             self.close()
             raise
@@ -176,13 +174,17 @@ class Link:
 
     async def restore(self) -> None:
         if self._program is not None and self.missing_hooks():
-            await asyncio.to_thread(self._refilter, self._program)
+            await asyncio.to_thread(self._filter, self._program)
 
-    def _refilter(self, program: int) -> None:
-        with netlink(self.gateway) as ip:
-            with contextlib.suppress(NetlinkError):
-                ip.tc("del", "clsact", self.ifindex)
-            attach_filter(ip, self.ifindex, program)
+    def _filter(self, program: int) -> None:
+        with inside(self.gateway):
+            try:
+                if not tc.add_qdisc(self.ifindex):  # Whatever it holds is not ours.
+                    tc.remove_qdisc(self.ifindex)
+                    tc.add_qdisc(self.ifindex)
+                tc.place(self.ifindex, hooks.INGRESS, program)
+            except OSError as error:
+                raise MiragedError(f"cannot filter a link: {error.strerror}. {_NEEDS}") from None
 
     def close(self) -> None:
         self._filters.close()
@@ -191,5 +193,5 @@ class Link:
 
 def unlink(zone: int, name: str = "eth0") -> None:
     """Removes what is left of an earlier daemon's link."""
-    with netlink(zone) as ip, contextlib.suppress(NetlinkError):
-        ip.link("del", ifname=name)
+    with inside(zone), contextlib.suppress(MiragedError):
+        ip(f"link del {name}")

@@ -6,19 +6,13 @@ the guard is back, so each such moment is reported.
 """
 
 import asyncio
-import codecs
 import contextlib
-import os
 import select
 from collections.abc import Callable
+from pathlib import Path
 
-from miraged.kernel import linux, visit
+from miraged.kernel import linux, mountinfo, visit
 from miraged.text import text
-
-
-def read_only_points(table: bytes) -> set[bytes]:
-    rows = (line.split(b" ") for line in table.split(b"\n")[:-1])
-    return {row[4] for row in rows if row[5].startswith(b"ro")}
 
 
 class Reguard:
@@ -31,30 +25,29 @@ class Reguard:
         self._table = open(f"/proc/{init_pid}/mountinfo", "rb", buffering=0)  # noqa: SIM115
         self._poll = select.epoll()
         self._poll.register(self._table, select.EPOLLPRI | select.EPOLLET)
-        self._expected = expected
-        expected[:] = expected or self._present()
+        expected[:] = expected or map(mountinfo.escape, self._present())
+        self._expected = set(map(mountinfo.unescape, expected))
         asyncio.get_running_loop().add_reader(self._poll.fileno(), self.check)
 
     def check(self) -> None:
         self._poll.poll(0)
-        if missing := set(self._expected) - self._present():
+        if missing := self._expected - self._present():
             with contextlib.suppress(OSError):  # The zone is gone.
                 visit.among_mounts(self._init, lambda: _restore(sorted(missing)))
             for point in missing & self._present():
-                self._tell(text(point))
+                self._tell(text(bytes(point)))
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._poll.fileno())
         self._poll.close()
         self._table.close()
 
-    def _present(self) -> set[bytes]:
+    def _present(self) -> set[Path]:
         self._table.seek(0)
-        return read_only_points(self._table.readall())
+        return {it.target for it in mountinfo.parse(self._table.readall()) if not it.writable}
 
 
-def _restore(points: list[bytes]) -> None:
-    for point in points:
-        path = os.fsdecode(codecs.escape_decode(point)[0])
+def _restore(points: list[Path]) -> None:
+    for path in map(str, points):
         with contextlib.suppress(OSError):  # The file is gone.
             linux.attach_mount(linux.clone_mount(path, linux.MS_RDONLY), path)

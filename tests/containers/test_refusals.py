@@ -12,6 +12,7 @@ import pytest
 from pyroute2 import IPRoute
 
 from miraged.kernel import hooks, libbpf
+from miraged.paths import CACHE_DIR
 from tests.support.containers import FAR, Container, hooks_on, ip, mount
 from tests.support.instance import until
 
@@ -119,6 +120,11 @@ def test_a_mounted_runtime_socket(miraged, site, tmp_path, whole_folder):
         engine.bind(f"/proc/self/fd/{os.open(tmp_path, os.O_PATH)}/docker.sock")
         box = site.start(mounts=[mount(tmp_path / ("" if whole_folder else "docker.sock"), "/x")])
         assert "a runtime's socket is mounted at /x" in refused(miraged, box)
+
+
+def test_a_writable_mount_of_the_compiled_programs(miraged, site):
+    box = site.start(mounts=[mount(CACHE_DIR, "/x", "rw")])
+    assert "holds code for the kernel" in refused(miraged, box)
 
 
 def test_mounts_that_hold_the_signing_key_or_a_secret(miraged, site, tmp_path):

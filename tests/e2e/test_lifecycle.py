@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from miraged.paths import CACHE_DIR
 from tests.support.instance import MIRAGED, Instance, until
 from tests.support.machine import DEMO_DATA, cgroups_of, leftovers, processes_with
 
@@ -103,6 +104,7 @@ def on_a_host_where(instance, change, *args):
         ("mount -t tmpfs none /usr/lib/python3/dist-packages/bcc", "install python3-bpfcc"),
         ("mount -t tmpfs none /usr/include/linux", "install linux-libc-dev"),
         ("mount --bind /dev/null /usr/bin/bwrap", "install bubblewrap"),
+        ("mount --bind /dev/null /bin/ip", "install iproute2"),
     ],
 )
 def test_a_host_that_lacks_something_starts_nothing(instance, change, words):
@@ -112,6 +114,18 @@ def test_a_host_that_lacks_something_starts_nothing(instance, change, words):
     assert leftovers(instance) == []
     examined = on_a_host_where(instance, change, "doctor")
     assert (examined.returncode, words in examined.stdout) == (1, True)
+
+
+def test_a_host_that_cannot_keep_compiled_programs_still_runs(instance):
+    done = on_a_host_where(instance, "mount -r -t tmpfs none /run", "run", "--", "echo", "started")
+    assert (done.returncode, done.stdout) == (0, "started\n")
+
+
+def test_no_sandbox_can_write_the_compiled_programs(instance):
+    assert instance.run("ls /x", "--mount", f"{CACHE_DIR}:/x").code == 0
+    for source in (CACHE_DIR, CACHE_DIR.parent):
+        run = instance.run("true", "--mount", f"{source}:/x:rw")
+        assert (run.code, "holds code for the kernel" in run.stderr) == (125, True)
 
 
 def test_doctor_passes_this_host(instance):
