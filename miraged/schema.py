@@ -36,5 +36,12 @@ def parse_size(value: str) -> int:
     return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
+def parse_listen_address(value: str) -> tuple[str, int]:
+    host, _, port = value.rpartition(":")
+    if not (host := host.strip("[]")) or not re.fullmatch("[0-9]{1,5}", port) or int(port) >> 16:
+        raise ValueError(f"{value!r} is not ADDR:PORT, such as 127.0.0.1:7380 or [::]:7380")
+    return host, int(port)
+
+
 Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1, extra={"parse": parse_size})]
 Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]

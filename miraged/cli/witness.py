@@ -8,7 +8,6 @@ import argparse
 import signal
 import sys
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from miraged import logs
 from miraged.cli import add_state_dir, say
@@ -16,16 +15,14 @@ from miraged.errors import MiragedError, describe
 from miraged.evidence.trust import Trust
 from miraged.evidence.witness import Witness, witness_key
 from miraged.evidence.witness_server import WitnessServer
+from miraged.schema import parse_listen_address
 
 
 def _address(text: str) -> tuple[str, int]:
     try:
-        parts = urlsplit(f"//{text}")
-        if parts.hostname and parts.port is not None:
-            return parts.hostname, parts.port
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError("expected ADDR:PORT, such as 0.0.0.0:7380 or [::]:7380")
+        return parse_listen_address(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,6 @@
 """The herald: an unprivileged process that serves the metrics and calls the webhook, so that root
 reads no HTTP and nothing slow or dead out there can hold up enforcement."""
 
-import codecs
 import contextlib
 import os
 import queue
@@ -10,17 +9,16 @@ import ssl
 import sys
 import threading
 from collections.abc import Iterator
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from http.server import ThreadingHTTPServer
-from urllib.parse import urlsplit
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from miraged.daemon import herald_messages as m
-from miraged.errors import describe
+from miraged.daemon.posting import Endpoint
 from miraged.kernel import privileges
+from miraged.text import text
 from miraged.wire import Channel, Message
 
 TIMEOUT_SECONDS = 5
@@ -56,25 +54,13 @@ class _Herald(Collector):
             self._channel.send(message)
 
     def _deliver(self, request: m.Deliver) -> None:
-        """Follows no redirect, which could carry the token elsewhere."""
-        url = urlsplit(request.url)
         headers = {"Content-Type": "application/json"}
         if request.token:
             headers["Authorization"] = f"Bearer {request.token}"
-        try:
-            connection = (
-                HTTPSConnection(url.netloc, timeout=TIMEOUT_SECONDS, context=self._tls)
-                if url.scheme == "https"
-                else HTTPConnection(url.netloc, timeout=TIMEOUT_SECONDS)
-            )
-            with contextlib.closing(connection):
-                target = url._replace(scheme="", netloc="").geturl() or "/"
-                connection.request("POST", target, request.body, headers)
-                status = connection.getresponse().status
-            error = "" if status // 100 == 2 else f"it answered {status}"
-        except (OSError, HTTPException, ValueError) as failure:
-            error = ascii(describe(failure))[1:-1][:200]
-        self._send(m.Delivered(error))
+        with contextlib.closing(Endpoint(request.url, TIMEOUT_SECONDS, self._tls)) as endpoint:
+            status, why = endpoint.post(request.body, headers, limit=0)
+        error = f"it answered {status}" if status else text(why, 200)
+        self._send(m.Delivered("" if status // 100 == 2 else error))
 
 
 def _serve_metrics(listener: socket.socket, herald: _Herald) -> None:
@@ -93,7 +79,6 @@ def main() -> None:
     tls = ssl.create_default_context()
     if setup.extra_roots:
         tls.load_verify_locations(cadata=setup.extra_roots.decode("ascii", "ignore"))
-    codecs.lookup("idna")  # Imported on first use, by when the library may be unreadable.
     privileges.confine(setup.uid)
     herald = _Herald(channel, tls)
     for fd in fds:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from urllib.parse import urlsplit
+from contextlib import suppress
 
 from miraged.daemon.children import Child
 from miraged.daemon.witness_client import Post, Reply, Setup
@@ -21,6 +21,7 @@ from miraged.evidence.note import (
 from miraged.evidence.settings import WitnessServer
 from miraged.evidence.signatures import WITNESS, Key
 from miraged.evidence.witness import Request
+from miraged.policy.normal import MalformedError, parse_url
 from miraged.text import text
 from miraged.wire import WireError
 
@@ -82,14 +83,10 @@ class Courier:
 
 
 def _check_url(url: str) -> None:
-    try:
-        parts = urlsplit(url)
-        plain = not (parts.query or parts.fragment or "@" in parts.netloc or parts.port == 0)
-    except ValueError:
-        plain = False
-    spelled = url.isascii() and url.isprintable() and " " not in url
-    if not (plain and spelled and parts.scheme in ("http", "https") and parts.hostname):
-        raise MiragedError(f"witnesses: {url!r} is not like https://witness.example.test/")
+    with suppress(MalformedError):
+        if "?" not in url and parse_url(url.encode()):
+            return
+    raise MiragedError(f"witnesses: {url!r} is not like https://witness.example.test/")
 
 
 class Peer:
