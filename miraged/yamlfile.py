@@ -17,17 +17,22 @@ from miraged.errors import MiragedError, describe
 
 MAX_BYTES = 4 << 20
 MAX_DEPTH = 16
-MAX_VALUES = 200_000  # With aliases expanded.
+# These two are with aliases expanded.
+MAX_VALUES = 200_000
+MAX_CHARACTERS = 8 << 20
 
 T = TypeVar("T")
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
+_WHOLE, _FRACTION = r"-?(0|[1-9][0-9]{0,29})", r"(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?"
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class _LineError(Exception):
     def __init__(self, line: int, message: str) -> None:
+        if len(message) > 600:  # It quotes a value, which may be most of the file.
+            message = f"{message[:200]} ... {message[-300:]}"
         super().__init__(f"{line}: {message}")
 
 
@@ -35,6 +40,7 @@ class _Node(msgspec.Struct):
     line: int
     value: "str | list[_Node] | dict[str, _Node] | None"
     size: int = 1
+    characters: int = 0
 
 
 def load(path: str | Path, struct_type: type[T]) -> T:
@@ -73,11 +79,15 @@ def _parse(data: bytes) -> _Node:
 
 def _syntax_error(error: yaml.MarkedYAMLError, data: bytes) -> _LineError:
     line = error.problem_mark.line if error.problem_mark else 0
-    message = f"not valid YAML: {error.problem}"
+    lines, message = data.decode(errors="replace").split("\n"), f"not valid YAML: {error.problem}"
     if "alias" in (error.context or ""):
         message = 'put a value that starts with * in quotes, as in "*.example.test"'
-    elif any(b"\t" in text for text in data.split(b"\n")[line : line + 1]):
+    elif "\t" in "".join(lines[line : line + 1]):
         message += "; use spaces, not tabs"
+    elif blanks := [n for n, text in enumerate(lines[: line + 1]) if ":\xa0" in text]:
+        line, message = blanks[-1], "a no-break space follows the colon; use a plain space"
+    elif "cannot start any token" in message:
+        message += f", in {''.join(lines[line : line + 1]).strip()[:40]!r}"
     elif error.context_mark and error.context_mark.line != line:
         message += f", {error.context} that starts on line {error.context_mark.line + 1}"
     return _LineError(line + 1, message)
@@ -91,21 +101,29 @@ def _compose(event: Any, events: Iterator[Any], anchors: dict[str, _Node], depth
         return msgspec.structs.replace(anchors[event.anchor])
     if event.tag:
         raise _LineError(node.line, "tags are not read: put a value that starts with ! in quotes")
-    if depth > MAX_DEPTH:
-        raise _LineError(node.line, f"values are nested more than {MAX_DEPTH} deep")
     if isinstance(event, yaml.ScalarEvent):
         node.value = event.value if event.style or event.value not in _NULLS else None
+        node.characters = len(event.value)
+    elif depth == MAX_DEPTH:
+        raise _LineError(node.line, f"values are nested more than {MAX_DEPTH} deep")
     else:
         children = []
         while not isinstance(inner := next(events), yaml.CollectionEndEvent):
             children.append(_compose(inner, events, anchors, depth + 1))
             node.size += children[-1].size
-            if node.size > MAX_VALUES:
-                raise _LineError(inner.start_mark.line + 1, f"there are over {MAX_VALUES} values")
+            node.characters += children[-1].characters
+            _check_size(node, inner.start_mark.line + 1)
         node.value = _pair(children) if isinstance(event, yaml.MappingStartEvent) else children
     if event.anchor:
         anchors[event.anchor] = node
     return node
+
+
+def _check_size(node: _Node, line: int) -> None:
+    if node.size > MAX_VALUES:
+        raise _LineError(line, f"there are over {MAX_VALUES} values")
+    if node.characters > MAX_CHARACTERS:
+        raise _LineError(line, f"aliases expand the file to over {MAX_CHARACTERS >> 20} MiB")
 
 
 def _pair(children: list[_Node]) -> dict[str, _Node]:
@@ -129,6 +147,8 @@ def _convert(node: _Node, kind: types.Type, name: str) -> Any:
             return None
         case types.ListType():
             items = [] if value is None else value if isinstance(value, list) else [node]
+            if len(items) < (kind.min_length or 0):
+                raise _LineError(node.line, f"{name} needs at least {kind.min_length} value")
             return [_convert(item, kind.item_type, f"an item of {name}") for item in items]
         case types.DictType() | types.StructType():
             if isinstance(value, str | list):
@@ -181,7 +201,7 @@ def _scalar(text: str, kind: types.Type) -> Any:
 
 def _number(text: str, kind: types.IntType | types.FloatType) -> float:
     whole = isinstance(kind, types.IntType)
-    if not re.fullmatch(r"-?(0|[1-9][0-9]{0,29})" + ("" if whole else r"(\.[0-9]+)?"), text):
+    if not re.fullmatch(_WHOLE if whole else _WHOLE + _FRACTION, text):
         raise ValueError(f"{text!r} is not a plain {'whole ' * whole}number")
     number = int(text) if whole else float(text)
     if kind.gt is not None and number <= kind.gt:
@@ -197,7 +217,7 @@ def _suggest(word: str, choices: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     names = list(choices)
-    nearest = get_close_matches(word.lower(), names, 1, cutoff=0)
+    nearest = get_close_matches(word[:100].lower(), names, 1, cutoff=0)
     if len(names) < 2:
         return f"; the only choice is {names[0]}"
     return f"; the nearest is {nearest[0]!r}, of {', '.join(names)}"

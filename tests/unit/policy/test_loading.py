@@ -168,6 +168,9 @@ URL = "allow:\n- url: https://ok.test/\n  "
         ("allow:\n\t- tcp: ok.test:1", 3, "not tabs"),
         ("quiet: [a.test\nmode: audit", 3, "starts on line 2"),
         ("---\nmode: audit", 3, "a second document"),
+        ("mode:\xa0audit\ngroup: a", 2, "no-break space"),
+        ("```", 2, "in '```'"),
+        ("limits: {cpus: 1e999}", 2, "not a plain number"),
         ("quiet: &a [*a]", 2, "no &a comes before"),
         ("\n# \0", 3, "UTF-8"),
     ],
@@ -179,7 +182,7 @@ def test_an_error_gives_the_line_and_the_cause(load, text, line, words):
 
 def test_limits_and_a_containers_rules_are_read_into_normal_form(load):
     policy = load(
-        "version: 1\nlimits: {memory: 8 GiB, cpus: 1.5}\ninbound: [9, 8, 9]\n"
+        "version: 1\nlimits: {memory: 8 GiB, cpus: 15E-1}\ninbound: [9, 8, 9]\n"
         "allow:\n- {cidr: 192.0.2.7, ports: [2, 1]}\n- {cidr: '2001:DB8::/32', ports: 3}\n"
     )
     assert (policy.limits.memory, policy.limits.cpus, policy.limits.pids) == (8 << 30, 1.5, None)
@@ -192,6 +195,11 @@ def test_limits_and_a_containers_rules_are_read_into_normal_form(load):
 def test_the_version_must_be_stated(load, text, words):
     with pytest.raises(MiragedError, match=words):
         load(text)
+
+
+def test_an_error_quotes_only_the_ends_of_a_long_value(load):
+    with pytest.raises(MiragedError, match=r"`mode`: 'a{,500} \.\.\. a{,500}' is unknown"):
+        load("version: 1\nmode: " + "a" * 100_000)
 
 
 def test_a_pin_lets_credentials_use_plain_http(load):
