@@ -66,7 +66,7 @@ class Reader:
         self._fill(_HEADER.size + size)
         try:
             message = self._decode(self._data[_HEADER.size :])
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise WireError(f"a malformed message: {error}") from None
         fds = self._fds.tolist()
         del self._data[:], self._fds[:]
