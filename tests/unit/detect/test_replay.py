@@ -85,6 +85,8 @@ def test_a_bad_trace_is_refused_with_its_cause(old, new, words):
     [
         lambda n: 0,
         lambda n: "NaN",
+        lambda n: "checked" * (n % 2),
+        lambda n: (-1) ** n * 1e308,
         lambda n: (2**32 - 10**7 + n * 30_000) % 2**32,
         lambda n: n * 977 % 4096,
         lambda n: -(2**32) if SENT[n] > 5000 else 100,
@@ -92,9 +94,15 @@ def test_a_bad_trace_is_refused_with_its_cause(old, new, words):
         lambda n: "" if SENT[n] > 5000 else 100,
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_flat_missing_and_wrapping_counters_raise_nothing(cell):
     trace = traces.parse("time_ms,a\n" + "".join(f"{5 * n},{cell(n)}\n" for n in range(600)))
     assert list(traces.replay(trace, DetectionSettings())) == []
+
+
+def test_steps_too_short_to_divide_by_are_refused():
+    with pytest.raises(MiragedError, match="under a nanosecond"):
+        traces.parse("time_ms,a\n" + "".join(f"{n}e-320,1\n" for n in range(99)))
 
 
 def test_a_running_total_is_read_as_its_increments():
