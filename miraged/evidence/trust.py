@@ -21,6 +21,7 @@ class Trust:
     groups: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
     quorum: str = ""
     tolerance: float = TOLERANCE  # Seconds between a record's time and its quorum's, either way.
+    _taken: set[bytes | str] = field(default_factory=set, compare=False)  # Keys and group members.
 
     @classmethod
     def load(cls, path: Path) -> "Trust":
@@ -59,8 +60,9 @@ class Trust:
                 host = hosts.setdefault(key.name, replace(trust, logs=[]))
                 if replace(host, logs=trust.logs) != trust:
                     raise MiragedError(f"{file}: another file gives {key.name} other witnesses")
-                if key not in host.logs:
-                    host.logs.append(key)
+                host.logs.append(key)
+        for host in hosts.values():
+            host.logs = list(dict.fromkeys(host.logs))
         return hosts
 
     def quorum_time(self, cosigned: Mapping[Key, int]) -> int | None:
@@ -82,9 +84,8 @@ class Trust:
                 counts = {str(k): k for k in range(1, len(members) + 1)}
                 if not (needed := {"any": 1, "all": len(members), **counts}.get(count)):
                     raise EvidenceError(f"a group needs all, any, or 1 to {len(members)} members")
-                used = [member for _, others in self.groups.values() for member in others]
-                if len({*used, *map(self._defined, members)}) < len(used) + len(members):
-                    raise EvidenceError("a name may be a member of one group, once")
+                for member in map(self._defined, members):
+                    self._take(member, "a name may be a member of one group, once")
                 self.groups[self._new_name(name)] = (needed, members)
             case ["quorum", name]:
                 if self.quorum:
@@ -95,9 +96,13 @@ class Trust:
 
     def _new_key(self, text: str, kind: int) -> Key:
         key = Key.parse(text, kind)
-        if any(key.public == other.public for other in [*self.logs, *self.witnesses.values()]):
-            raise EvidenceError(f"the key of {key.name} is already listed")
+        self._take(key.public, f"the key of {key.name} is already listed")
         return key
+
+    def _take(self, item: bytes | str, complaint: str) -> None:
+        if item in self._taken:
+            raise EvidenceError(complaint)
+        self._taken.add(item)
 
     def _new_name(self, name: str) -> str:
         if name == "none" or name in self.witnesses or name in self.groups:
