@@ -2,7 +2,7 @@
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=MIRAGED_TEST_DATA)
 BIN := .venv/bin
 
-.PHONY: setup demo test test-package test-vm deb lint bench packages test-setup clean
+.PHONY: setup demo test test-package test-vm fuzz deb lint bench packages test-setup clean
 
 setup: packages .venv/installed .cache/demo
 
@@ -20,6 +20,15 @@ test-package: setup .venv/dev-installed deb .cache/system
 test-vm: setup .venv/dev-installed .cache/kernel
 	$(SUDO) tests/vm/run $(BIN)/pytest -p no:cacheprovider --timeout 900 tests/kernel tests/vm \
 		-k 'not a_thread_that_sleeps'
+
+# Not in CI, since atheris has no wheel for some machines. Each of TARGETS runs for SECONDS.
+TARGETS ?= $(basename $(notdir $(wildcard tests/fuzz/targets/*.py)))
+SECONDS ?= 60
+fuzz: .venv/dev-installed
+	$(BIN)/pip install -q -e '.[fuzz]'
+	set -e; for target in $(TARGETS); do \
+		$(BIN)/python -m tests.fuzz $$target -max_total_time=$(SECONDS); \
+	done
 
 deb: packages
 	deploy/make-deb
