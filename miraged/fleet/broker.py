@@ -17,6 +17,15 @@ TIMEOUT_SECONDS = 5
 FAULTS = (NatsError, OSError, EOFError, ValueError, KeyError, TypeError, AttributeError)
 
 
+class _Client(Client):
+    async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
+        """The broker stores a host's headers unchecked, and a bad one would stop all reading."""
+        try:
+            return await super()._process_headers(headers)
+        except (IndexError, ValueError):
+            return None
+
+
 class Broker:
     """Reads its files at once, so that a process may give up root before it connects."""
 
@@ -41,7 +50,7 @@ class Broker:
 
     async def connect(self) -> Client:
         """To the next server in turn. If the library reconnected, it would send things twice."""
-        client, server = Client(), next(self._servers)
+        client, server = _Client(), next(self._servers)
         try:
             await client.connect(
                 server,

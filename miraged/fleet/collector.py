@@ -34,6 +34,7 @@ class Progress(msgspec.Struct):
     version: int = VERSION
     sequence: int = 0  # In the broker's stream.
     serials: dict[str, int] = {}
+    created: str = ""  # When that stream was made. One that is made again counts from 1.
 
 
 class _Host:

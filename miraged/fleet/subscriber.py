@@ -2,10 +2,12 @@
 
 import asyncio
 import signal
+from contextlib import suppress
 
 import structlog
 from nats.aio.client import Client
-from nats.js import api
+from nats.aio.msg import Msg
+from nats.js import JetStreamContext, api
 from nats.js.errors import NotFoundError
 
 from miraged.evidence.entries import encode
@@ -17,7 +19,6 @@ from miraged.fleet.settings import CollectorSettings
 BATCH = 32
 POLL_SECONDS = 0.5
 RETRY_SECONDS = 1
-IDLE_SECONDS = 600
 
 log = structlog.get_logger()
 
@@ -43,43 +44,59 @@ class Subscriber:
             try:
                 await self._read(client := await self._broker.connect())
             except broker.FAULTS as error:
-                if (fault := broker.why(client, error)) != self._fault:
-                    self._fault = fault
-                    self._collector.alert("fleet.interrupted", "", fault)
+                self._interrupted(broker.why(client, error))
             finally:
                 if client:
                     await broker.close(client)
-            self._collector.look_for_silence(self._settings.silent_after)
             await asyncio.sleep(RETRY_SECONDS)
 
+    def _interrupted(self, fault: str) -> None:
+        with suppress(OSError):  # The fault may be a full disk. An alert is logged first.
+            if fault != self._fault:
+                self._fault = fault
+                self._collector.alert("fleet.interrupted", "", fault)
+            self._collector.look_for_silence(self._settings.silent_after)
+
     async def _read(self, client: Client) -> None:
-        """The collector keeps its own place in the stream, so the broker may forget it."""
+        """Not by the library's `fetch`, which obeys a Status header that any host could add."""
         collector, stream = self._collector, client.jetstream(timeout=broker.TIMEOUT_SECONDS)
-        try:
-            info = await stream.stream_info(STREAM)
-        except NotFoundError:
-            subjects, size = [EVIDENCE + "*"], self._settings.backlog
-            info = await stream.add_stream(name=STREAM, subjects=subjects, max_bytes=size)
-        if collector.progress.sequence > info.state.last_seq:  # The broker has lost its memory.
-            collector.progress.sequence = info.state.last_seq
+        arrived, inbox = asyncio.Queue[Msg](), client.new_inbox()
+        await client.subscribe(inbox, cb=arrived.put)
         config = api.ConsumerConfig(
+            deliver_subject=inbox,
             deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
-            opt_start_seq=collector.progress.sequence + 1,
+            opt_start_seq=await self._place(stream) + 1,
             ack_policy=api.AckPolicy.ALL,
-            inactive_threshold=IDLE_SECONDS,
+            max_ack_pending=BATCH,
         )
         consumer = await stream.add_consumer(STREAM, config)
-        subscription = await stream.pull_subscribe_bind(consumer.name, STREAM)
         self._fault = ""
         log.info("collecting", sequence=collector.progress.sequence)
         while True:
             try:
-                batch = await subscription.fetch(BATCH, POLL_SECONDS)
+                async with asyncio.timeout(POLL_SECONDS):
+                    batch = [await arrived.get()]
             except TimeoutError:
-                await subscription.consumer_info()  # Tells a quiet broker from a lost one.
+                await stream.consumer_info(STREAM, consumer.name)  # Is it quiet, or lost?
             else:
+                batch += [arrived.get_nowait() for _ in range(arrived.qsize())]
                 taken = [(m.metadata.sequence.stream, m.subject, m.data) for m in batch]
                 for host, resend in (await asyncio.to_thread(collector.take, taken)).items():
                     await client.publish(RESEND + host, encode(resend))
                 await batch[-1].ack()
             collector.look_for_silence(self._settings.silent_after)
+
+    async def _place(self, stream: JetStreamContext) -> int:
+        """The collector keeps its own place in the stream, so the broker may forget it."""
+        try:
+            info = await stream.stream_info(STREAM)
+        except NotFoundError:
+            subjects, size = [EVIDENCE + "*"], self._settings.backlog
+            info = await stream.add_stream(name=STREAM, subjects=subjects, max_bytes=size)
+        progress, created = self._collector.progress, str(info.created)
+        if progress.created not in ("", created):
+            progress.sequence = 0
+        progress.created = created
+        # A broker that crashes may lose what it had acknowledged, and use those numbers again.
+        progress.sequence = min(progress.sequence, info.state.last_seq)
+        return progress.sequence

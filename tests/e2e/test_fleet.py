@@ -132,6 +132,46 @@ def test_a_broker_that_lost_everything_and_a_killed_collector_are_refilled(membe
     assert collector.rules == []
 
 
+def test_a_stream_that_was_made_again_is_read_from_its_start(member, collect, nats):
+    async def make_again(stream):
+        await stream.delete_stream("MIRAGED")
+        await stream.add_stream(name="MIRAGED", subjects=["miraged.evidence.*"])
+
+    collector = collect(host := member(1))
+    host.run("true")
+    assert_collected(collector, host)
+    collector.stop()
+    nats.use("collector", make_again)
+    host.run("true")
+    collector.start()
+    assert (assert_collected(collector, host), collector.rules) == (2, [])
+
+
+def test_no_header_from_one_host_keeps_the_collector_from_another(member, collect, nats):
+    async def publish(stream):
+        for header in (b"NATS/1.0\r\nStatus: 503\r\n\r\n", b"NATS/1.0 \xff\r\n\r\n", b"N"):
+            sizes = len(header), len(header) + 1
+            line = b"HPUB miraged.evidence.lab_host2 %d %d\r\n" % sizes
+            await stream._nc._send_command(line + header + b"x\r\n")
+        assert (await stream.publish("miraged.evidence.lab_host2", b"x")).seq == 4
+
+    collector = collect(host := member(1))
+    nats.use("host2", publish, "lab_host2")
+    host.run("true")
+    assert (assert_collected(collector, host), collector.rules) == (1, ["fleet.unknown_host"])
+
+
+def test_a_collector_that_cannot_write_an_alert_keeps_trying(member, collect, nats):
+    collector = collect(host := member(1))
+    (collector.fleet / "alerts.jsonl").symlink_to("/dev/full")
+    nats.kill()
+    until(lambda: "fleet.interrupted" in collector.log)
+    nats.start()
+    until(lambda: collector.log.count("collecting") == 2)
+    host.run("true")
+    assert_collected(collector, host)
+
+
 def test_forged_and_replayed_messages_and_then_silence_are_reported(member, collect, nats):
     collector = collect(host := member(1), silent_after=3)
     host.run("true")  # By a daemon that lasts only as long as the run.
