@@ -26,7 +26,8 @@ _AUTHORITY = re.compile(r"(\[[^\]]*\]|[^:]*)(?::([0-9]{1,5}))?")
 _URL = re.compile(rb"(?i)(https?)://([^/?]*)(.*)", re.DOTALL)
 
 _PATH_SAFE = "/!$&'()*+,;=:@%"
-_PLAIN_PATH = re.compile(rb"(?:/(?!\.)[\w.~!$&'()*+,=:@-]*+)++")
+# The group is not possessive: Debian 12's Python 3.11.2 would then take /a/. for plain.
+_PLAIN_PATH = re.compile(rb"(?:/(?!\.)[\w.~!$&'()*+,=:@-]*+)+")
 _ILLEGAL = re.compile(rb"[\x00-\x20\x7f#]|%(?![0-9a-fA-F]{2})")
 _ESCAPE = re.compile(r"%[0-9a-fA-F]{2}")
 # Servers variously cut a segment at ";", "?" or "#", and trim its blanks.
