@@ -16,15 +16,25 @@ END = b"\r\n\r\n"
 UNSIZED = -1
 CHUNKED = b"\r\nTransfer-Encoding: chunked"
 
+# No group here is possessive: Debian 12's Python 3.11.2 lets such a group match too much.
 # request-line = method SP request-target SP HTTP-version
 REQUEST_LINE = re.compile(rb"([A-Z][A-Z-]{0,31}) ([!-~\x80-\xff]++) HTTP/1\.([01])(?=\r\n)")
 # field-line = field-name ":" OWS field-value OWS
 _FIELD = re.compile(rb"\r\n([\w!#$%&'*+.^`|~-]++):([\t -~\x80-\xff]*+)")
-_FIELDS = re.compile(rb"(?:%b)*+" % _FIELD.pattern)
+_FIELDS = re.compile(rb"(?:%b)*" % _FIELD.pattern)
+# As nearly every client writes them, and as the gate does.
+_TIDY_FIELDS = re.compile(rb"(?:\r\n[\w!#$%&'*+.^`|~-]++: (?![ \t])[\t -~\x80-\xff]*+(?<![ \t]))*")
+_READ = re.compile(
+    rb"""\r\n(?=[acehirtu])(
+        host | content-length | transfer-encoding | connection | upgrade | expect
+      | accept | accept-encoding | range | if-range | if-none-match | if-modified-since
+    ):\ ([^\r]*+)""",
+    re.IGNORECASE | re.VERBOSE,
+)
 # status-line = HTTP-version SP status-code SP [ reason-phrase ]
 # A client would take a bare LF, a fold or a blank before a colon for a field that the gate missed.
 _REPLY_HEAD = re.compile(
-    rb"HTTP/1\.[01] [1-9][0-9][0-9](?: [^\r\n]*+)?+(?:\r\n[!-9;-~]++:[^\r\n]*+)*+"
+    rb"HTTP/1\.[01] [1-9][0-9][0-9](?: [^\r\n]*+)?(?:\r\n[!-9;-~]++:[^\r\n]*+)*"
 )
 _SINGLE = {b"host", b"content-length", b"transfer-encoding"}
 _MAX_DIGITS = 18
@@ -46,9 +56,8 @@ _REPLY_HOP = re.compile(
 class Fields(msgspec.Struct, eq=False):
     """A request's header block."""
 
-    block: bytes
-    pairs: list[tuple[bytes, bytes]]
-    values: dict[bytes, bytes]  # By lower-case name, with repeats joined by commas.
+    block: bytes  # With one blank after each colon, and none at the end of a value.
+    values: dict[bytes, bytes]  # Those in _READ, by lower-case name. Commas join repeats.
     host: bytes
     origin: bytes  # How an http URL on that host starts. Empty with no Host.
     length: int  # Of the body; UNSIZED if it is chunked.
@@ -83,13 +92,14 @@ def chunk(data: bytes, last: bool) -> bytes:
 
 
 def parse_fields(block: bytes) -> Fields:
-    if not _FIELDS.fullmatch(block):
-        raise MalformedError("bad_header", "a header line is malformed")
-    pairs = [(name, value.strip()) for name, value in _FIELD.findall(block)]
-    if len(pairs) > MAX_FIELDS:
+    if not _TIDY_FIELDS.fullmatch(block):
+        if not _FIELDS.fullmatch(block):
+            raise MalformedError("bad_header", "a header line is malformed")
+        block = _FIELD.sub(lambda line: b"\r\n%b: %b" % (line[1], line[2].strip()), block)
+    if block.count(b"\n") > MAX_FIELDS:
         raise MalformedError("head_too_large", f"there are over {MAX_FIELDS} header lines")
     values: dict[bytes, bytes] = {}
-    for spelling, value in pairs:
+    for spelling, value in _READ.findall(block):
         if (name := spelling.lower()) not in values:
             values[name] = value
         elif name in _SINGLE:
@@ -99,7 +109,7 @@ def parse_fields(block: bytes) -> Fields:
     close = b"close" in values.get(b"connection", b"").lower()
     host = values.get(b"host", b"")
     origin = b"http://%b/" % host if host else b""
-    return Fields(block, pairs, values, host, origin, _body_length(values), close)
+    return Fields(block, values, host, origin, _body_length(values), close)
 
 
 def _body_length(values: dict[bytes, bytes]) -> int:

@@ -1,6 +1,7 @@
 """Writes the header block that upstream gets, from a request that has been judged."""
 
 import re
+from functools import lru_cache
 
 import msgspec
 
@@ -11,17 +12,14 @@ from miraged.policy.normal import Url
 
 # The gate's own business; then fields that make some server act on another method, path or host
 # than the one that was judged. Servers that follow CGI read "_" as "-".
-_NEVER_SENT = re.compile(
-    rb"host|connection|keep-alive|proxy(-.*)?|te|trailer|transfer-encoding|content-length|upgrade"
-    rb"|http2-settings|expect"
-    rb"|x-(http-)?method(-override)?|x-(original|rewrite|override)-.*|x-forwarded-.*|forwarded"
-    rb"|x-host|x-http-host-override|x-envoy-.*"
+_NEVER_SENT = (
+    rb"host|connection|keep-alive|proxy(-[^:]*)?|te|trailer|transfer-encoding|content-length"
+    rb"|upgrade|http2-settings|expect|forwarded|x-((http-)?method(-override)?"
+    rb"|(original|rewrite|override|forwarded|envoy)-[^:]*|host|http-host-override)"
 )
 # With its own credentials beside the gate's, an agent could act under another account. And a
 # reply that is compressed, or comes in ranges, could not be searched for the secret.
-_NOT_WITH_A_SECRET = frozenset(
-    {b"authorization", b"cookie", b"accept-encoding", b"range", b"if-range", b"request-range"}
-)
+_NOT_WITH_A_SECRET = rb"authorization|cookie|accept-encoding|range|if-range|request-range"
 _LINE_OVERHEAD = len("  HTTP/1.1\r\nHost: \r\n\r\n") - len("http://")
 _IDENTITY = b"\r\nAccept-Encoding: identity"
 
@@ -58,14 +56,18 @@ def repository_block(decision: Decision, fields: Fields, secret: Secret | None) 
     return block + b"".join(b"\r\n%b: %b" % pair for pair in decision.rule.headers)
 
 
+@lru_cache
+def _unsent(secret: bytes) -> re.Pattern[bytes]:
+    """The lines to leave out. `secret` names a credential's field, in letters, digits, _ and -."""
+    names = b"|".join([_NEVER_SENT, _NOT_WITH_A_SECRET, secret]) if secret else _NEVER_SENT
+    return re.compile(rb"(?i)\r\n(?:%b):[^\r]*+" % re.sub(rb"[-_]", b"[-_]", names))
+
+
 def forwarded_block(fields: Fields, secret: Secret | None) -> bytes:
     """For `url` and `git` rules, where the agent's headers count towards `upload`."""
-    dropped = _NOT_WITH_A_SECRET | {secret.name.replace(b"_", b"-")} if secret else frozenset()
-    block = _IDENTITY if secret else b""
-    for spelling, value in fields.pairs:
-        name = spelling.lower().replace(b"_", b"-")
-        if name not in dropped and not _NEVER_SENT.fullmatch(name):
-            block += b"\r\n%b: %b" % (spelling, value)
+    block = _unsent(secret.name if secret else b"").sub(b"", fields.block)
+    if secret:
+        block = _IDENTITY + block
     if fields.length == UNSIZED:
         return block + CHUNKED
     if b"content-length" in fields.values:

@@ -6,7 +6,8 @@ wildcard, then the longest path, then the first written. Audit mode is the gate'
 
 import base64
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from functools import lru_cache
 from ipaddress import ip_address, ip_network
 from typing import Generic, Literal, TypeVar
 
@@ -71,12 +72,13 @@ def credential_header(credentials: Credentials, secret: bytes) -> tuple[bytes, b
     return credentials.header.encode(), value
 
 
-def patterns(host: str) -> Iterator[str]:
+def patterns(host: str) -> list[str]:
     """The ways in which a policy can name a host, the most specific first."""
-    yield host
+    found = [host]
     if not is_address(host):
         while host := host.partition(".")[2]:
-            yield f"*.{host}"
+            found.append(f"*.{host}")
+    return found
 
 
 class _Places(Generic[T]):
@@ -91,18 +93,22 @@ class _Places(Generic[T]):
         site.setdefault(path, []).append(value)
         self._longest = max(self._longest, len(path))
 
-    def has_site(self, url: Url) -> bool:
-        return any((url.scheme, host, url.port) in self._sites for host in patterns(url.host))
+    def sites(self, scheme: str, host: str, port: int) -> list[dict[str, list[T]]]:
+        named = (self._sites.get((scheme, pattern, port)) for pattern in patterns(host))
+        return [site for site in named if site]
 
-    def covering(self, url: Url) -> Iterator[T]:
-        path = url.path
-        for host in patterns(url.host):
-            if site := self._sites.get((url.scheme, host, url.port)):
-                if path in site:
-                    yield from site[path]
-                end = min(len(path) - 1, self._longest)
-                while (end := path.rfind("/", 0, end)) >= 0:
-                    yield from site.get(path[: end + 1], ())
+    def covering(self, url: Url) -> list[T]:
+        return self.within(self.sites(url.scheme, url.host, url.port), url.path)
+
+    def within(self, sites: list[dict[str, list[T]]], path: str) -> list[T]:
+        found: list[T] = []
+        for site in sites:
+            if path in site:
+                found += site[path]
+            end = min(len(path) - 1, self._longest)
+            while (end := path.rfind("/", 0, end)) >= 0:
+                found += site.get(path[: end + 1], ())
+        return found
 
 
 class _Entry(msgspec.Struct, frozen=True):
@@ -130,6 +136,7 @@ class _Entry(msgspec.Struct, frozen=True):
 
 _READ = frozenset(READ_METHODS)
 _ALLOWED = Decision(True)
+_HOSTS_REMEMBERED = 256
 
 
 class Matcher:
@@ -138,7 +145,7 @@ class Matcher:
     def __init__(self, policy: Policy) -> None:
         self._entries = _Places[_Entry]()
         self._chatter = _Places[tuple[re.Pattern[str], int]]()
-        self._hops: dict[Rule, _Places[bool]] = {}
+        self._hops: dict[Rule, _Places[bool]] = defaultdict(_Places)
         self._quiet = set(policy.quiet)
         self._pins = policy.hosts
         self._ranges = {name: ip_network(pin) for name, pin in policy.hosts.items()}
@@ -151,18 +158,19 @@ class Matcher:
         for allow in policy.allow:
             if not allow.cidr:
                 self._add_allow(allow)
+        self._sites = lru_cache(_HOSTS_REMEMBERED)(self._entries.sites)
 
     def http(self, method: str, url: Url, has_body: bool = False) -> Decision:
         reason, closest = "", None
-        for entry in self._entries.covering(url):
+        sites = self._sites(url.scheme, url.host, url.port)
+        for entry in self._entries.within(sites, url.path):
             objection = entry.objection(method, url, has_body)
             if not objection:
                 return entry.decision
             if not reason or (reason == "path_not_allowed" != objection):
                 reason, closest = objection, entry.decision.rule
         if not reason:
-            on_site = self._entries.has_site(url)
-            reason = "path_not_allowed" if on_site else self._why_not(url.host)
+            reason = "path_not_allowed" if sites else self._why_not(url.host)
         if is_push(url):
             reason = "git_push"
         chatter = any(path.fullmatch(url.path, at) for path, at in self._chatter.covering(url))
@@ -170,7 +178,7 @@ class Matcher:
 
     def redirect(self, rule: Rule, url: Url) -> Decision:
         """May the gate itself follow a redirect to here, for a request that `rule` allowed?"""
-        if any(self._hops[rule].covering(url)):
+        if rule in self._hops and self._hops[rule].covering(url):
             return Decision(True, rule=rule)
         return Decision(False, "redirect_not_allowed", rule, self.is_quiet(url.host))
 
@@ -226,9 +234,8 @@ class Matcher:
             host,
             path,
         )
-        hops = self._hops[rule] = _Places()
         for url in map(rule_url, source.redirects):
-            hops.add(url, url.path, True)
+            self._hops[rule].add(url, url.path, True)
         return rule
 
     def _add_repository(self, repository: Repository, url: Url) -> None:
