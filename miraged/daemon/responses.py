@@ -71,6 +71,8 @@ class Responses:
             background(shared.offer())
         elif isinstance(request, m.NeedSockets):
             shared.lend_sockets(request.generation)
+        elif isinstance(request, m.ProxyStalled):
+            background(shared.replace(request.generation, "it stalled", empty=True))
         else:
             rule = "proxy." + printable(request.rule.removeprefix("proxy."))
             self.condemn(shared, request.generation, rule, request.figures)

@@ -152,8 +152,9 @@ class Sandbox:
                     record.pid, record.command = self.zone.enforced.dialer(protocol, port)
             self.record(message.records, from_gate=True)
         else:
-            self.saved.spent, self.unsaved = message.spent, True
-            self.saved.information = message.information
+            self.saved.spent |= message.spent
+            self.saved.information |= message.information
+            self.unsaved = True
 
     def open_span(self, enforced: Enforced) -> None:
         self.saved.spans.open(enforced.id, enforced.kind, enforced.settled)

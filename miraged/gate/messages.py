@@ -36,7 +36,7 @@ class OpenSandbox(Message):
     authority: Authority
     secrets: dict[str, bytes]  # By the `file` that the policy names.
     proxy: str  # Which proxy zone serves it; a group's members share one. Empty for none.
-    spent: dict[str, int] = {}  # The last Spent, when a new gate takes over.
+    spent: dict[str, int] = {}  # From every Spent, when a new gate takes over.
     information: dict[str, Account] = {}
 
 
@@ -113,7 +113,10 @@ class Report(Message):
 
 
 class Spent(Message):
-    """Bytes sent so far under each rule's cap, so that a gate's restart does not reset them."""
+    """Bytes sent so far under each rule's cap, so that a gate's restart does not reset them.
+
+    It has only the rules that changed since the last one.
+    """
 
     sandbox: int
     spent: dict[str, int]
@@ -136,6 +139,13 @@ class NeedProxy(Message):
 
 class NeedSockets(Message):
     """Answered by ProxySockets or ProxyDown."""
+
+    proxy: str
+    generation: int
+
+
+class ProxyStalled(Message):
+    """The supervisor stops the proxy, empties its cache and sends ProxyDown."""
 
     proxy: str
     generation: int
@@ -171,5 +181,6 @@ FromGate = (
     | Found
     | NeedProxy
     | NeedSockets
+    | ProxyStalled
     | ProxyLied
 )

@@ -6,15 +6,16 @@ fetches the rest itself.
 
 import asyncio
 import hashlib
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self
 
-import msgspec
 import structlog
 
 from miraged.evidence.records import Http
 from miraged.gate.blocks import Blocks, Marks
+from miraged.gate.clock import CLOCK
 from miraged.gate.digests import Entry
-from miraged.gate.flow import CHANGED, FailureError, Piece, Receiver, Stream
+from miraged.gate.flow import CHANGED, FailureError, Receiver, Stream
 from miraged.gate.grant import Grant
 from miraged.gate.http import UNSIZED, Reply
 from miraged.gate.limits import BLOCK, PROXY_TIME
@@ -30,6 +31,27 @@ _log = structlog.get_logger()
 
 class _NotServedError(FailureError):
     """The proxy answered, with something other than 200."""
+
+
+class _Patience:
+    """Gives up on a proxy that takes too long over a block, be it silent or dripping."""
+
+    def __init__(self, zone: ProxyZone, stream: Stream, excused: Callable[[], bool]) -> None:
+        self.waited = 0
+        self._zone, self._stream, self._excused = zone, stream, excused
+
+    def __enter__(self) -> Self:
+        CLOCK.watch(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        CLOCK.forget(self)
+
+    def tick(self) -> None:
+        self.waited = 0 if self._excused() else self.waited + 1
+        if self.waited > PROXY_TIME:
+            self._stream.fail(FailureError(f"it stalled for {PROXY_TIME} seconds"))
+            self._zone.stalled()
 
 
 class Package:
@@ -104,8 +126,8 @@ class Package:
 
     def _key(self) -> bytes:
         """All that decides upstream's answer. A group's members may pin a name differently."""
-        order, policy = self._order, self._sandbox.policy
-        return hashlib.sha256(msgspec.json.encode([order.url, order.block, policy.hosts])).digest()
+        url, block = str(self._order.url).encode(), self._order.block
+        return hashlib.sha256(self._sandbox.pins + url + block).digest()
 
     async def _from_cache(self, zone: ProxyZone, key: bytes) -> bool:
         if not (entry := zone.table.get(key)):
@@ -136,9 +158,9 @@ class Package:
         """Asks the proxy, and releases what matches the entry."""
         blocks, framed, done = Blocks(), False, False
         self._marks = entry.marks
-        with zone.asked(entry.name, stream):
+        with zone.asked(entry.name, stream), _Patience(zone, stream, self._held_up) as patience:
             while not done:
-                reply, data, done = await self._hear(stream)
+                reply, data, done = await stream.read()
                 if reply:
                     if reply.status != 200:
                         raise _NotServedError(f"it answered {reply.status}")
@@ -151,17 +173,13 @@ class Package:
                         raise FailureError("it altered the content")
                     if last and self._grant:
                         zone.delivered(key, entry)
+                    patience.waited = 0
                     whole = entry.sha256 if last else b""
                     await self._release(Reply(200, entry.head, entry.size), block, whole)
 
-    async def _hear(self, stream: Stream) -> Piece:
-        while True:
-            try:
-                async with asyncio.timeout(PROXY_TIME):
-                    return await stream.read()
-            except TimeoutError:
-                if not (self._grant and self._grant.awaits_upstream):
-                    raise FailureError(f"it was silent for {PROXY_TIME} seconds") from None
+    def _held_up(self) -> bool:
+        """By the workload or by upstream, and so not by the proxy."""
+        return not self._flowing.is_set() or bool(self._grant and self._grant.awaits_upstream)
 
     def _may_be_cut_short(self, entry: Entry, block: bytes, framed: bool) -> bool:
         """An honest proxy can end early: if its own fetch broke off, or by crashing in a reply

@@ -7,7 +7,7 @@ upstream once. So no text of an agent's reaches the proxy, and a name has just o
 import asyncio
 import re
 import socket
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -24,7 +24,7 @@ from miraged.gate.flow import FailureError, Stream
 from miraged.gate.grant import Grant
 from miraged.gate.http import Fields
 from miraged.gate.limits import MAX_PROXY_CONNECTIONS, PROXY_TIME
-from miraged.gate.messages import NeedProxy, NeedSockets, ProxyLied, ProxyUp
+from miraged.gate.messages import NeedProxy, NeedSockets, ProxyLied, ProxyStalled, ProxyUp
 from miraged.gate.server import Server
 from miraged.gate.turns import Turns
 from miraged.policy.normal import MalformedError
@@ -41,6 +41,7 @@ _REQUEST = f"GET http://{HOST}/%s.deb HTTP/1.1\r\nHost: {HOST}\r\nAccept-Encodin
 _NAMED = re.compile(rf"(?:http://{re.escape(HOST)}(?::80)?)?/([0-9a-f]+)\.deb".encode())
 # Unless told not to, Squid asks its parent about the parent itself.
 _PEER_TALK = f"{GATE_URL}/squid-internal-".encode()
+_MOST_SETTLED = 1024
 
 
 class Proxy:
@@ -101,7 +102,7 @@ class ProxyZone:
         self.grants: dict[str, Grant] = {}
         self.asking: Counter[str] = Counter()
         # Names that went through without a hitch, and that nobody has asked for since.
-        self.settled: deque[str] = deque(maxlen=1024)
+        self.settled: dict[str, None] = {}
         self.listener = Listener(Turns(proxy.channel), self._greet)
         self._proxy = proxy
         self._port = message.port
@@ -112,8 +113,7 @@ class ProxyZone:
     @contextmanager
     def asked(self, name: str, stream: Stream) -> Iterator[None]:
         """The proxy's reply goes to `stream`."""
-        if name in self.settled:
-            self.settled.remove(name)
+        self.settled.pop(name, None)
         self.asking[name] += 1
         stream.source = fetch = Fetch(self._pool, "GET", stream)
         fetch.start(("http", ZONE_V4, self._port, b""), (_REQUEST % name).encode())
@@ -121,18 +121,28 @@ class ProxyZone:
             yield
         finally:
             fetch.cancel()
-            self.asking -= Counter([name])
+            self.asking[name] -= 1
+            if not self.asking[name]:
+                del self.asking[name]
 
     def delivered(self, key: bytes, entry: Entry) -> None:
         self.table.put(key, entry)
-        self.settled.append(entry.name)
+        self.settled[entry.name] = None
+        if len(self.settled) > _MOST_SETTLED:
+            del self.settled[next(iter(self.settled))]
 
     def lied(self, rule: str, figures: dict[str, str | int]) -> None:
+        self._dismiss(ProxyLied(self._proxy.name, self.generation, rule, figures))
+
+    def stalled(self) -> None:
+        self._dismiss(ProxyStalled(self._proxy.name, self.generation))
+
+    def _dismiss(self, why: ProxyLied | ProxyStalled) -> None:
         """From here on the gate neither asks this proxy nor hears it."""
         if not self.closed:
             for member in self.members:
                 member.reporter.send()
-            self._proxy.channel.send(ProxyLied(self._proxy.name, self.generation, rule, figures))
+            self._proxy.channel.send(why)
             self.close()
 
     def restock(self, sockets: list[socket.socket]) -> None:

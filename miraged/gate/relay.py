@@ -74,7 +74,6 @@ class Relay(Stage, Outbound):
         sandbox, rule = self._sandbox, self._rule
         if not rule or rule.budget is None:
             return False
-        self._reporter.spent_changed()
         return sandbox.watch.pay(rule, self._record.host, None, None, sandbox.audit) != "paid"
 
     def _deny(self, reason: str) -> Tunnel:

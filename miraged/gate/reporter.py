@@ -24,7 +24,7 @@ class Reporter:
         self.information = opening.information
         self._records: list[GateRecord] = []
         self._spent = opening.spent
-        self._spent_changed = False
+        self._changed: set[str] = set()  # The rules whose figures the supervisor lacks.
         self._timer: asyncio.TimerHandle | None = None
         self._suppressed: Counter[Zone] = Counter()
         self._paid_until: dict[Zone, float] = {}
@@ -61,13 +61,12 @@ class Reporter:
             if spent > rule.upload:
                 return False
             self._spent[rule.name] = spent
-            self._spent_changed = True
-            if not self._timer:
-                self._send_soon()
+            self.changed(rule)
         return True
 
-    def spent_changed(self) -> None:
-        self._spent_changed = True
+    def changed(self, rule: Rule) -> None:
+        """More has been spent under it."""
+        self._changed.add(rule.name)
         if not self._timer:
             self._send_soon()
 
@@ -93,9 +92,11 @@ class Reporter:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        if self._spent_changed:
-            self._spent_changed = False
-            self._channel.send(Spent(self.sandbox, self._spent, self.information))
+        if self._changed:
+            rules, self._changed = self._changed, set()
+            spent = {rule: self._spent[rule] for rule in self._spent.keys() & rules}
+            accounts = {rule: self.information[rule] for rule in self.information.keys() & rules}
+            self._channel.send(Spent(self.sandbox, spent, accounts))
         if self._records:
             records, self._records = self._records, []
             self._channel.send(Report(self.sandbox, records))

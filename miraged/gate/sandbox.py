@@ -2,6 +2,9 @@
 
 import socket
 from functools import cache, lru_cache, partial
+from hashlib import sha256
+
+import msgspec
 
 from miraged.addresses import DNS_PORT, GATE_PORT, GATE_V4
 from miraged.evidence.records import Tunnel
@@ -51,6 +54,7 @@ class Sandbox:
 
     def _adopt(self, policy: Policy, secrets: dict[str, bytes]) -> None:
         self.policy = policy
+        self.pins = sha256(msgspec.json.encode(policy.hosts)).digest()
         self.audit = policy.mode == "audit"
         self.matcher = Matcher(policy)
         self.secret = cache(partial(_secret, secrets))

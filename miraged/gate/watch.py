@@ -54,6 +54,7 @@ class Watch:
             account = self._reporter.information.setdefault(rule.name, Account())
             meter = self._meters[rule.name] = Meter(account)
         outcome = meter.pay(1 << 62 if audit else rule.budget, time.time(), parts, path)
+        self._reporter.changed(rule)
         if outcome == "spent" and self._alerted.get(rule.name) != meter.account.day:
             self._alerted[rule.name] = meter.account.day
             spent = {"budget": rule.budget, "bytes": int(meter.account.today)}
@@ -73,7 +74,7 @@ class Watch:
             meter.settle(stake, found=True)
         else:
             meter.settle(stake, found=True, reply=(reply.length, reply.get(b"etag")))
-        self._reporter.spent_changed()
+        self._reporter.changed(rule)
         if self.waiting:
             asyncio.get_running_loop().call_soon(self._retry)
 

@@ -204,3 +204,9 @@ def test_2_gib_pass_with_the_gate_s_memory_flat(instance, upstream):
     run = instance.run(script, policy=policy(upstream))
     assert (run.stdout.split(), troubles(run)) == ([str(size)] * 2, [])
     assert routes(run) == ["direct", "proxy"] and peak() < before + 16 * MIB
+
+
+def test_a_proxy_that_stalls_is_stopped_with_no_alert(instance, upstream):
+    run = instance.run(fetch(upstream), policy=policy(upstream, behaving("stalls")))
+    assert (run.stdout.strip(), routes(run), run.records("alert")) == (DIGEST, ["direct"], [])
+    assert run.records("state", zone="proxy", state="stopped", cause="it stalled")

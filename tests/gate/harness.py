@@ -104,11 +104,11 @@ class ProxyZone:
         fds = [sock.fileno() for sock in sockets]
         self.gate.send(messages.ProxySockets(self.name, self.generation), fds)
 
-    def replace(self, lie):
+    def replace(self, lie=None):
         self.stop()
         self.manner = "honest"
-        self.gate.send(messages.ProxyDown(self.name, lie.rule))
-        self.lies.append(lie)
+        self.gate.send(messages.ProxyDown(self.name, "it is being replaced"))
+        self.lies += [lie] if lie else []
 
     def stop(self):
         if self.server:
@@ -166,8 +166,8 @@ class Supervisor:
                 case messages.Report():
                     self.sandboxes[message.sandbox].reported += message.records
                 case messages.Spent():
-                    self.sandboxes[message.sandbox].spent = message.spent
-                    self.sandboxes[message.sandbox].information = message.information
+                    self.sandboxes[message.sandbox].spent |= message.spent
+                    self.sandboxes[message.sandbox].information |= message.information
                 case messages.Found():
                     self.sandboxes[message.sandbox].findings.append(message.finding)
                 case messages.NeedProxy():
@@ -176,6 +176,8 @@ class Supervisor:
                     self.proxies[message.proxy].hand_sockets()
                 case messages.ProxyLied():
                     self.proxies[message.proxy].replace(message)
+                case messages.ProxyStalled():
+                    self.proxies[message.proxy].replace()
                 case _:
                     self.answered.release()
 

@@ -111,7 +111,7 @@ def test_slow_heads_hellos_and_proxies_run_out_of_time(gate, open_to, upstream):
         assert read_all(head).startswith(b"HTTP/1.1 408")
         assert read_all(hello).startswith(b"\x15")
     assert (sandbox.reasons(), stalled.proxy.lies) == (["too_slow"] * 2, [])
-    assert stalled.records(zone="proxy")[0].error == "proxy fault: it was silent for 10 seconds"
+    assert stalled.records(zone="proxy")[0].error == "proxy fault: it stalled for 10 seconds"
 
 
 @pytest.mark.parametrize("path", ["file", "file.deb"])

@@ -60,6 +60,7 @@ def test_an_allowed_request_is_on_record_with_its_rule_and_sizes(sandbox, upstre
         ("GET /team/repo.git/info/refs?service=git-receive-pack", "git_push"),
         ("POST /team/repo.git/git-receive-pack", "git_push"),
         ("GET /repo/../secret", "bad_path"),
+        ("GET /repo/a/.", "bad_path"),
         ("GET /repo/%2e%2E/secret", "bad_path"),
         ("GET /repo/%252e%252e/secret", "bad_path"),
         ("GET /repo/..;x/secret", "bad_path"),
@@ -225,6 +226,16 @@ def test_a_large_upload_arrives_whole(sandbox, upstream, chunked):
     assert upstream.requests[0].body == data
 
 
+def test_upstream_gets_each_header_in_one_layout_however_it_was_spaced(gate):
+    heard = []
+    with TcpServer(lambda sock: heard.append(sock.recv(999))) as server:
+        url = f"http://raw.example.test:{server.port}/"
+        sandbox = gate.open(allow=[{"url": url}], hosts={"raw.example.test": server.address})
+        fields = "A:1", "B: \t2 3 ", "C: \t", "X_Forwarded_For:4", "tE:\t5", "Tea: 6", "Proxy-:7"
+        sandbox.raw("\r\n".join([f"GET {url} HTTP/1.1", *fields, "", ""]))
+    assert heard[0].split(b"\r\n")[2:-2] == [b"A: 1", b"B: 2 3", b"C: ", b"Tea: 6"]
+
+
 def test_expect_continue_is_answered(sandbox, upstream):
     with sandbox.dial() as sock:
         fields = "Content-Length: 2", "Expect: 100-continue"
@@ -243,6 +254,16 @@ def test_the_upload_cap_counts_headers_and_outlives_the_gate(gate, upstream):
     successor = gate.open(upstream, allow=rules, spent=sandbox.spent)
     assert successor.get(url, "POST", body=b"x" * 1000).status == 403
     assert successor.get(url, "POST", body=b"x").status == 200
+
+
+def test_only_the_rules_that_were_used_are_reported_again(gate, upstream):
+    rules = [{"url": f"{upstream.url}/{name}", "budget": 9999} for name in "ab"]
+    sandbox = gate.open(upstream, allow=rules)
+    for rule in rules:
+        sandbox.spent, sandbox.information = {}, {}
+        sandbox.get(rule["url"])
+        sandbox.records()
+        assert [*sandbox.spent] == [*sandbox.information] == [f"GET,HEAD {rule['url']}"]
 
 
 def test_a_chunked_upload_is_cut_at_the_cap(gate):

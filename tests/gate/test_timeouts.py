@@ -4,6 +4,7 @@ import asyncio
 import queue
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -11,7 +12,7 @@ import uvloop
 
 from miraged.gate.clock import CLOCK
 from miraged.gate.dial import Outside
-from miraged.gate.limits import IDLE_TIME, SILENCE_TIME
+from miraged.gate.limits import BLOCK, IDLE_TIME, PROXY_TIME, SILENCE_TIME
 from miraged.gate.service import serve
 from tests.gate.harness import Supervisor, read_all, until
 from tests.support.upstream import Reply, TcpServer
@@ -90,3 +91,38 @@ def test_a_silent_tunnel_is_closed(gate):
             assert sandbox.records() == []
             gate.wait(SLACK + 1)
             assert [record.error for record in sandbox.records()] == ["silent for too long"]
+
+
+def behind(gate, upstream, manner):
+    return gate.open(upstream, manner=manner, repositories=[{"url": [f"{upstream.url}/"]}])
+
+
+@pytest.mark.parametrize("manner", ["stalls", "drips"])
+def test_a_proxy_that_holds_a_download_up_is_replaced(gate, upstream, manner):
+    upstream.default = body = bytes(2 * BLOCK)
+    sandbox, url = behind(gate, upstream, manner), f"{upstream.url}/a.deb"
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(sandbox.get, url)
+        until(lambda: sandbox.proxy.server and sandbox.proxy.server.asked)
+        until(lambda: gate.wait(1) or reply.done())
+    assert reply.result().body == body
+    until(lambda: sandbox.proxy.manner == "honest" and sandbox.records())
+    assert sandbox.get(url).body == body
+    assert (sandbox.proxy.generation, sandbox.proxy.lies) == (2, [])
+    assert [record.route for record in sandbox.records(zone="workload")] == ["direct", "proxy"]
+
+
+def test_a_proxy_is_not_blamed_for_a_slow_upstream_or_a_slow_workload(gate, upstream):
+    body, go_on = bytes(32 << 20), threading.Event()
+    upstream.default = lambda _: go_on.wait(20) and body
+    sandbox = behind(gate, upstream, "honest")
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(sandbox.begin, f"{upstream.url}/a.deb")
+        until(lambda: upstream.requests)
+        gate.wait(2 * PROXY_TIME)
+        go_on.set()
+    for _ in range(4 * PROXY_TIME):  # The reply fills every buffer, and is left unread.
+        gate.wait(1)
+        sandbox.records()
+    assert reply.result().read() == body
+    assert [record.route for record in sandbox.records(zone="workload")] == ["proxy"]
