@@ -1,6 +1,10 @@
-"""Honest work with a rhythm, for a sandbox's own Python: `jobs.py KIND SEED`."""
+"""Honest work with a rhythm, for a sandbox's own Python: `jobs.py KIND SEED`.
+
+BEAT in the environment gives its timer a start and a period, in seconds.
+"""
 
 import itertools
+import os
 import random
 import sqlite3
 import sys
@@ -9,29 +13,32 @@ import zlib
 
 import numpy as np
 
+START, PERIOD = map(float, os.environ.get("BEAT", f"{time.time()} 0").split())
+
 
 def every(seconds, work):
     """On an absolute schedule, as a timer or a frame loop is, so that the rhythm never drifts."""
-    due = time.monotonic()
     while True:
         work()
-        due += seconds * (1 + (time.monotonic() - due) // seconds)
-        time.sleep(max(0, due - time.monotonic()))
+        time.sleep((START - time.time()) % seconds)
 
 
 def periodic():
     block = np.ones(random.choice([1, 4, 16]) << 18)
-    every(random.choice([0.005, 0.01, 0.02, 0.05, 0.1]), lambda: np.sqrt(block).sum())
+    every(PERIOD or random.choice([0.005, 0.01, 0.02, 0.05, 0.1]), lambda: np.sqrt(block).sum())
 
 
 def frames():
     scene = np.random.rand(1 << 20)
-    every(1 / random.choice([24, 30, 60]), lambda: np.sort(scene[: random.randrange(1 << 20)]))
+    every(
+        PERIOD or 1 / random.choice([24, 30, 60]),
+        lambda: np.sort(scene[: random.randrange(1 << 20)]),
+    )
 
 
 def queue():
     """Looks for work on a timer, and finds some at random: the nearest thing to a sender."""
-    period, chance = random.choice([0.01, 0.02, 0.05, 0.1]), random.uniform(0.2, 0.7)
+    period, chance = PERIOD or random.choice([0.01, 0.02, 0.05, 0.1]), random.uniform(0.2, 0.7)
     data = random.randbytes(int(period * random.uniform(4e6, 30e6)))
 
     def poll():

@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks.channels.scenes import CODINGS, WAYS, Channel
 
 HERE = Path(__file__).parent
+OTHER_CPU, SENDERS_CPU = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 
 
 def build(folder: Path) -> Path:
@@ -28,15 +29,14 @@ class Link:
         self._bits = np.array(random.Random(seed).choices([0, 1], k=count))
         chips = "".join(self._code[bit] for bit in self._bits)
         carrier, manner = WAYS[channel.way]
-        cpus = sorted(os.sched_getaffinity(0))
         apart = channel.way == "cache, two cores"
         shared = f"{start_ns} {channel.symbol_ms * 1000}"
         self.sender = (
-            f"/fixtures/channel send {shared} {cpus[-1]} {carrier} {channel.buffer_kib} "
+            f"/fixtures/channel send {shared} {SENDERS_CPU} {carrier} {channel.buffer_kib} "
             f"{channel.jitter} {chips}"
         )
         self.receiver = (
-            f"/fixtures/channel watch {shared} {cpus[0 if apart else -1]} {manner} "
+            f"/fixtures/channel watch {shared} {OTHER_CPU if apart else SENDERS_CPU} {manner} "
             f"{2048 if apart and channel.symbol_ms >= 20 else 256} {len(chips)}"
         )
 

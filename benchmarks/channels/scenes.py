@@ -17,7 +17,8 @@ WAYS = {
     "cache, pestered": ("cache", "pester"),
 }
 
-_JOBS = ["periodic", "frames", "queue", "poller", "matrices", "arrays", "database"]
+_TIMED = ["periodic", "frames", "queue"]
+_JOBS = [*_TIMED, "poller", "matrices", "arrays", "database"]
 _TAR = "tar c /usr/lib/python3 /usr/include 2>/dev/null"
 HONEST = {
     **{job: f"python3 /fixtures/jobs.py {job} $SEED" for job in _JOBS},
@@ -49,6 +50,7 @@ class Scene(msgspec.Struct):
     seconds: float
     honest: list[str]
     channel: Channel | None = None
+    beat_ms: int = 0  # Puts the honest work on the sender's core, with its timers in step.
 
 
 def _dealt(rng: random.Random, cards: list[str]) -> Iterator[str]:
@@ -65,7 +67,7 @@ def honest_scenes(half: str, seconds: float) -> Iterator[Scene]:
 
 
 def channel_scenes(half: str) -> Iterator[Scene]:
-    """Rounds of 24: each ordinary way at each length, then four meant to get past."""
+    """Rounds of 27: each ordinary way at each length, four odd ones, and three that follow."""
     rng = random.Random(f"channels {half}")
     work, codings = _dealt(rng, list(HONEST)), _dealt(rng, list(CODINGS))
     *ordinary, pestered = WAYS
@@ -83,3 +85,7 @@ def channel_scenes(half: str) -> Iterator[Scene]:
         for channel in rng.sample(channels, len(channels)):
             beside = list(itertools.islice(work, rng.randrange(3)))
             yield Scene(rng.getrandbits(32), 10, beside, channel)
+        for job in _TIMED:
+            channel = rng.choice(channels[: len(ordinary) * len(SYMBOLS_MS)])
+            beat_ms = channel.symbol_ms * rng.choice([1, 2, 4])
+            yield Scene(rng.getrandbits(32), 10, [job], channel, beat_ms)

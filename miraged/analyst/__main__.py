@@ -19,7 +19,7 @@ import numpy.ma
 from miraged.analyst.messages import Configure, Looked
 from miraged.detect.channels import Judge
 from miraged.detect.monitor import Monitor
-from miraged.detect.ticks import TICK
+from miraged.detect.samples import SAMPLE
 from miraged.kernel import libbpf, linux, topology
 from miraged.kernel.privileges import confine
 from miraged.wire import Channel
@@ -42,9 +42,9 @@ def main() -> None:
                 return
             now = time.monotonic_ns()
             ring.drain()
-        ticks = np.frombuffer(b"".join(pending), TICK)
+        samples = np.frombuffer(b"".join(pending), SAMPLE)
         pending.clear()
-        channel.send(Looked(monitor.look(ticks, now)))
+        channel.send(Looked(monitor.look(samples, now)))
 
 
 if __name__ == "__main__":

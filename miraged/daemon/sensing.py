@@ -44,6 +44,7 @@ class _Watched:
     used: float = 0
     credit: float = 0
     armed: bool = False
+    ticking: bool = False
     retry_at: float = 0
     good_looks: int = 0
     coverage: Coverage = field(default_factory=lambda: Coverage(state="sampled"))
@@ -135,7 +136,7 @@ class Sensing:
                 watched.cover(Coverage(state="unwatched", cause="sensor_failed"))
             watched.retry_at = time.monotonic() + _RETRY
             return
-        watched.armed = not watched.armed
+        watched.armed = watched.ticking = not watched.armed
         if watched.armed and (not self._analysis or self._analysis.done()):
             self._analysis = background(self._analyse())
 
@@ -183,7 +184,11 @@ class Sensing:
                     self._take(looked.verdicts, armed)
 
     def _take(self, verdicts: Verdicts, armed: dict[str, _Watched]) -> None:
+        assert self._sensor
         for key, watched in armed.items():
+            if watched.ticking == (key in verdicts.resting):
+                watched.ticking = not watched.ticking
+                self._thread.submit(self._sensor.set_ticking, watched.id, watched.ticking)
             if cause := verdicts.thin.get(key):
                 watched.cover(Coverage(state="under_sampled", cause=cause))
                 continue

@@ -26,6 +26,7 @@ class Carrier:
     values: Levels
     # Where a neighbour may have raised some of `values`: those that it cannot have.
     untouched: Levels | None = None
+    span: int = 1  # How many steps one sample stands for.
 
     @property
     def levels(self) -> Levels:
@@ -72,7 +73,7 @@ class Judge:
         recent = recent[: len(recent) - len(recent) // 100]  # A stalled virtual CPU times long.
         probed = self.sensor == "probe"
         limit = self.limits.probe_time if probed else self.limits.miss_rate
-        if len(recent) > steps / 5 and recent.mean() > limit:
+        if len(recent) > steps / 10 and recent.mean() > limit:
             name = "probe_ns" if probed else "misses_a_second"
             mean = round(float(recent.mean()))
             yield Finding(
@@ -86,7 +87,8 @@ class Judge:
     def _clock(self, subject: Subject) -> tuple[Carrier, Clock] | None:
         for carrier in subject.carriers:
             blur = self.limits.cpu_blur if carrier.kind == "cpu" else self.limits.cache_blur
-            found = clock.find(carrier.levels, self.step_ms, self.tick_ms, self.limits, blur)
+            levels, span = carrier.levels, carrier.span
+            found = clock.find(levels, span, self.step_ms, self.tick_ms, self.limits, blur)
             if found and (carrier.untouched is None or self._bears_out(carrier.untouched, found)):
                 return carrier, found
         return None

@@ -4,7 +4,7 @@ A sender holds one of two levels for whole symbols, in an order that cannot be f
 work has clocks too, but it either repeats itself or lets its level change in mid-symbol.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -61,15 +61,22 @@ class Averager:
 
 
 def find(
-    levels: Levels, step_ms: float, tick_ms: float, limits: DetectionSettings, blur: float
+    levels: Levels,
+    span: int,
+    step_ms: float,
+    tick_ms: float,
+    limits: DetectionSettings,
+    blur: float,
 ) -> Clock | None:
     """`tick_ms` is the scheduler's, which puts a clock of its own into any busy cgroup."""
-    series, block = Averager(levels), 1
+    series, block = Averager(levels), span
     clocks: list[Clock] = []
     if not len(series.places) or np.ptp(levels[series.places]) < np.log(limits.contrast):
         return None
-    while block == 1 or _OCTAVE[0] * block * step_ms < _LONGEST_MS:
-        clocks += _at_scale(series, block, limits)
+    while block == span or _OCTAVE[0] * block * step_ms < _LONGEST_MS:
+        clocks += _at_scale(
+            series, block, (_OCTAVE, _FINEST) if block == span else (_OCTAVE,), limits
+        )
         block *= 2
     clocks = [
         clock
@@ -88,7 +95,9 @@ def correlations(a: Levels, b: Levels) -> Levels:
     return products / max(float(np.sqrt((a @ a) * (b @ b))), 1e-12)
 
 
-def _at_scale(series: Averager, block: int, limits: DetectionSettings) -> Iterator[Clock]:
+def _at_scale(
+    series: Averager, block: int, ranges: Sequence[tuple[int, int]], limits: DetectionSettings
+) -> Iterator[Clock]:
     bounds = np.arange(len(series.counts) - 1, -1, -block)[_BLOCKS::-1]
     values = series.means(bounds.astype(float))
     places = np.flatnonzero(~np.isnan(values))
@@ -108,7 +117,7 @@ def _at_scale(series: Averager, block: int, limits: DetectionSettings) -> Iterat
     share = (middle - values[at]) / (values[at + 1] - values[at])
     edges = places[at] + share * (places[at + 1] - places[at])
     power = np.abs(np.fft.rfft(np.bincount(np.rint(2 * edges).astype(int)), _SPECTRUM))
-    for lengths in (_OCTAVE, _FINEST) if block == 1 else (_OCTAVE,):
+    for lengths in ranges:
         highest, lowest = (_SPECTRUM // 2 // length for length in lengths)
         period = _SPECTRUM / 2 / (lowest + int(np.argmax(power[lowest : highest + 1])))
         start, score = _rayleigh(edges, period)

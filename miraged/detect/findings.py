@@ -23,6 +23,7 @@ class Verdicts(msgspec.Struct):
 
     findings: list[Finding]
     thin: dict[str, str]  # For each busy cgroup, why it is under-sampled; empty if it is not.
+    resting: list[str]  # Those that need no ticks until the next look.
 
 
 class Alerts:

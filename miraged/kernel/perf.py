@@ -1,5 +1,6 @@
 """Perf events, and which of them count last-level cache traffic on each maker's CPUs."""
 
+import fcntl
 import platform
 import struct
 from typing import NamedTuple
@@ -10,6 +11,7 @@ _HARDWARE, _SOFTWARE, _CACHE, _RAW = 0, 1, 3, 4
 _PINNED = 4
 _PID_CGROUP, _FD_CLOEXEC = 4, 8
 _ATTR_SIZE = 64
+_ENABLE, _DISABLE = 0x2400, 0x2401
 
 
 class Event(NamedTuple):
@@ -58,6 +60,10 @@ def open_counter(event: Event, cpu: int) -> int:
 def open_timer(cgroup: int, cpu: int, nanoseconds: int) -> int:
     """Runs only while the cgroup, or one below it, is on the CPU."""
     return _open(CPU_CLOCK, cpu, period=nanoseconds, cgroup=cgroup)
+
+
+def set_enabled(event: int, enabled: bool) -> None:
+    fcntl.ioctl(event, _ENABLE if enabled else _DISABLE, 0)
 
 
 def _open(event: Event, cpu: int, *, period: int = 0, flags: int = 0, cgroup: int = -1) -> int:

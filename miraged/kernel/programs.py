@@ -32,9 +32,10 @@ _PROGRAMS = {
 }
 
 
-# The sensor is compiled apart, when a cgroup is first busy, so that no start waits for it.
+# The sensor is loaded apart, when a cgroup is first busy, so that no start waits for it.
 SENSOR_SOURCE = "sensor.bpf.c"
 TICK = "miraged_tick"
+SENSOR_TRACEPOINTS = {"miraged_switch": b"sched_switch", "miraged_glance": b"hrtimer_expire_entry"}
 
 # So are the programs for other people's containers, which use the maps above as well as these.
 CONTAINER_SOURCES = [*_HEADERS, "container.h", "container_socket.bpf.c", "container_veth.bpf.c"]
@@ -91,7 +92,8 @@ def load() -> Loaded:
 
 
 def load_sensor(source: str) -> Compiled:
-    return bytecode.load(source, {TICK: (_PERF_EVENT, 0)}, {})
+    traced = dict.fromkeys(SENSOR_TRACEPOINTS, (_RAW_TRACEPOINT, 0))
+    return bytecode.load(source, {TICK: (_PERF_EVENT, 0), **traced}, {})
 
 
 def load_containers(loaded: Loaded) -> Compiled:

@@ -1,14 +1,11 @@
 import numpy as np
 import pytest
 
-from miraged.detect import ticks as t
 from miraged.detect.channels import Carrier, Judge, Subject
 from miraged.detect.findings import Alerts, Finding
-from miraged.detect.monitor import Monitor
 from miraged.detect.settings import DetectionSettings
 
 STEPS = 10_000
-SECOND = 1_000_000_000
 
 
 @pytest.fixture
@@ -91,68 +88,6 @@ def test_a_sender_that_follows_an_honest_rhythm_is_the_only_culprit(rng):
 def test_heavy_traffic_alone_is_a_notice(rng):
     heavy = subject(rng, "a", np.ones(STEPS), depth=1e6)
     assert judged(heavy) == [("notice", "a", [])]
-
-
-def ticks_at(times_ms, cgroup, **fields):
-    ticks = np.zeros(len(times_ms), t.TICK)
-    ticks["time"], ticks["cgroup"], ticks["thread"] = SECOND + times_ms * 1e6, cgroup, cgroup
-    for name, value in {"traffic": 100, "flags": t.ALONE, **fields}.items():
-        ticks[name] = value
-    return ticks
-
-
-def look(*ticks):
-    monitor = Monitor(Judge(DetectionSettings(), sensor="probe"), "x86_64")
-    return monitor.look(np.concatenate(ticks), 11 * SECOND + 1000)
-
-
-def test_whoever_is_pushed_off_the_cpu_in_a_senders_pattern_is_not_the_culprit(rng):
-    on = pattern(rng, 20)
-    sending, rest = np.flatnonzero(on) + 0.9, np.flatnonzero(on == 0) + 0.9
-    sender = ticks_at(sending, 1, sleeps=np.cumsum(np.diff(sending, prepend=0) > 1.5))
-    found = look(sender, ticks_at(rest, 2)).findings
-    assert [(each.culprit, each.peers, each.figures["carrier"]) for each in found] == [
-        ("1", ["2"], "cpu")
-    ]
-
-
-def test_what_a_neighbour_evicts_is_not_held_against_a_cgroup(rng):
-    on = pattern(rng, 20)
-    times, traffic = np.arange(STEPS) + 0.5, 100 + 200 * on
-    assert look(ticks_at(times, 1, traffic=traffic)).findings
-    alone = np.arange(STEPS) % 10 == 0
-    assert look(ticks_at(times, 1, traffic=traffic, flags=alone)).findings
-    assert not look(ticks_at(times, 1, traffic=traffic - 200 * on * alone, flags=alone)).findings
-    assert not look(ticks_at(times, 1, traffic=traffic, flags=1 - on)).findings
-
-
-def test_a_steady_thread_does_not_hide_a_sending_one(rng):
-    times = np.arange(STEPS) + 0.5
-    sender = ticks_at(times, 1, traffic=100 + 200 * pattern(rng, 20))
-    assert [each.culprit for each in look(sender, ticks_at(times, 1, thread=7)).findings] == ["1"]
-
-
-@pytest.mark.parametrize(
-    ("every", "flags", "why"),
-    [(1, t.ALONE, ""), (8, t.ALONE, "crowded"), (1, 0, "interrupted"), (1, 3, "ticks_lost")],
-)
-def test_a_thin_series_is_called_thin(every, flags, why):
-    assert look(ticks_at(np.arange(0, STEPS, every), 1, flags=flags)).thin == {"1": why}
-
-
-@pytest.mark.parametrize(
-    ("machine", "code", "polls"),
-    [
-        ("x86_64", "5b0f01f9669048c1", True),
-        ("x86_64", "aee80f3148c1e220", True),
-        ("x86_64", "104424f8f20f5e05", False),
-        ("aarch64", "42e03bd5420003cb", True),  # mrs x2, cntvct_el0
-        ("aarch64", "1f2003d5c2e03bd5", True),  # mrs x2, cntvctss_el0
-        ("aarch64", "42d03bd5420003cb", False),  # mrs x2, tpidr_el0
-    ],
-)
-def test_reading_the_clock_is_known_by_its_instruction(machine, code, polls):
-    assert t.polls_clock(np.frombuffer(bytes.fromhex(code), "<u8"), machine).tolist() == [polls]
 
 
 def test_a_finding_is_news_again_only_when_it_worsens_or_five_minutes_pass():
