@@ -1,64 +1,72 @@
-"""`miraged run -- true` beside `srt true`, and a contained apt install beside a bare one."""
+"""`miraged run -- true` beside `srt true`, and contained installs beside bare ones."""
 
 import os
 import subprocess
+import sys
+import tempfile
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from benchmarks.common import compare, milliseconds, workplace
+from benchmarks import installs
+from benchmarks.common import milliseconds, row, turns, workplace
 from miraged.demo import mirror
 from tests.support.instance import MIRAGED, Instance
 from tests.support.machine import DEMO_DATA
+from tests.support.upstream import Upstream
 
-SRT = DEMO_DATA.parent / "peers/node_modules/.bin/srt"
-INSTALL = """
-export DEBIAN_FRONTEND=noninteractive
-apt-get update -qq && apt-get install -qqy --no-install-recommends {}
-"""
-# The same throwaway overlay that a sandbox gets, and nothing else.
-BARE = f"""
-d=$(mktemp -d -p "$0") && mkdir $d/upper $d/work $d/root && cd $d/root &&
-mount -t overlay -o lowerdir={DEMO_DATA}/root,upperdir=$d/upper,workdir=$d/work,volatile none . &&
-cd $d/root && mount --rbind /dev dev && mount -t proc none proc &&
-echo 127.0.0.1 {mirror.HOST} > etc/hosts && chroot . sh -c "$1"
-"""
+SRT = installs.NODE_MODULES / ".bin/srt"
+TRUE = [MIRAGED, "run", "--", "true"]
 
 
-def timed(argv: list[object], env: dict[str, str]) -> float:
-    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    return milliseconds(lambda: subprocess.run(list(map(str, argv)), env=env, check=True, **quiet))
+def timed(argv: list[object], env: dict[str, str], cwd: str | None = None) -> float:
+    quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    run = partial(subprocess.run, list(map(str, argv)), env=env, cwd=cwd, check=True, **quiet)
+    return milliseconds(run)
 
 
 def starts(folder: Path, up: Instance) -> None:
-    down, true = Instance(folder / "down"), [MIRAGED, "run", "--", "true"]
-    ways = {
-        "miraged, daemon up": partial(timed, true, up.env),
-        "miraged, no daemon": partial(timed, true, down.env),
-        "srt": partial(timed, [SRT, "true"], {"PATH": os.environ["PATH"], "HOME": str(folder)}),
-    }
-    compare("run true", "ms", 20, ways)
+    def fresh() -> float:
+        return timed(TRUE, Instance(tempfile.mkdtemp(dir=folder)).env)
+
+    # An empty /run holds no compiled programs, as after a boot.
+    rebooted = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none /run && exec "$@"', "-", *TRUE]
+    down = Instance(folder / "down")
+    srt = partial(timed, [SRT, "true"], {"PATH": os.environ["PATH"], "HOME": str(folder)})
+    ways = partial(timed, TRUE, up.env), partial(timed, TRUE, down.env), fresh, srt
+    warm, cold, new, theirs = turns(15, *ways)
+    [first] = turns(3, partial(timed, rebooted, down.env))
+    row("`run -- true`, daemon up", "ms", warm, "`srt true`", theirs, at_most=0.5)
+    row("The same, no daemon", "ms", cold, "`srt true`", theirs, at_most=1)
+    row("The same, and a new state folder", "ms", new, "`srt true`", theirs, at_most=1)
+    row("The same, no daemon, first after a boot", "ms", first, "`srt true`", theirs)
 
 
-def installs(folder: Path, up: Instance) -> None:
-    run = [MIRAGED, "run", "-p", up.policy(mirror.policy()), "--rootfs", DEMO_DATA / "root", "--"]
-    for packages in ("jq", "git curl ca-certificates"):
-        script = INSTALL.format(packages)
-        bare = ["unshare", "-m", "sh", "-c", BARE, folder, script]
-        ways = {
-            "contained": partial(timed, [*run, "sh", "-c", script], up.env),
-            "uncontained": partial(timed, bare, {"PATH": "/usr/sbin:/usr/bin"}),
-        }
-        compare(f"apt: {packages}", "ms", 5, ways)
+def install(folder: Path, up: Instance, job: installs.Install) -> None:
+    def bare() -> float:
+        home = tempfile.mkdtemp(dir=folder)
+        env = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin", "HOME": home}
+        return timed([*job.bare, job.script], env, home)
+
+    run = [MIRAGED, "run", "-p", up.policy(job.policy), *job.flags, "--", "sh", "-c", job.script]
+    ours, theirs = turns(4, partial(timed, run, up.env), bare)
+    row(job.what, "ms", ours, "uncontained", theirs, at_most=1.2)
 
 
 def main() -> None:
-    with workplace() as folder, mirror.serving(DEMO_DATA / "mirror"):
-        up = Instance(folder / "up").start()
-        try:
+    """With arguments, only the installs whose rows hold one of them, or `true` for the starts."""
+    wanted = sys.argv[1:] or [""]
+    with (
+        workplace() as folder,
+        mirror.serving(DEMO_DATA / "mirror"),
+        Upstream() as registry,
+        closing(Instance(folder / "up").start()) as up,
+    ):
+        if {"", "true"} & set(wanted):
             starts(folder, up)
-            installs(folder, up)
-        finally:
-            up.close()
+        for job in installs.each(registry):
+            if any(word in job.what for word in wanted):
+                install(folder, up, job)
 
 
 if __name__ == "__main__":
