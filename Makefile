@@ -2,7 +2,7 @@
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env=MIRAGED_TEST_DATA)
 BIN := .venv/bin
 
-.PHONY: setup demo test test-package test-vm fuzz deb lint bench packages test-setup clean
+.PHONY: setup demo test test-controls test-package test-vm fuzz deb lint bench packages test-setup clean
 
 setup: packages .venv/installed .cache/demo
 
@@ -11,6 +11,10 @@ demo: setup
 
 test: test-setup
 	$(SUDO) $(BIN)/pytest
+
+# Takes each control out of a copy of the tree, and sees its test fail.
+test-controls: test-setup
+	$(SUDO) $(BIN)/python -m tests.controls
 
 # Installs the package in a fresh Debian, and runs its units under systemd.
 test-package: setup .venv/dev-installed deb .cache/system
@@ -38,7 +42,7 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: test-setup .cache/peers
+bench: test-setup .cache/peers .cache/mitmproxy/bin/mitmdump
 	$(SUDO) $(BIN)/python -m benchmarks
 
 clean:
@@ -83,3 +87,7 @@ test-setup: setup .venv/dev-installed .cache/wheels
 .cache/peers:
 	$(SUDO) deploy/install-packages deploy/packages/bench.txt
 	npm install --silent --prefix $@ @anthropic-ai/sandbox-runtime@0.0.78
+
+.cache/mitmproxy/bin/mitmdump:
+	/usr/bin/python3 -m venv .cache/mitmproxy
+	.cache/mitmproxy/bin/pip install -q mitmproxy==11.0.2

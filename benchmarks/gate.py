@@ -1,219 +1,141 @@
-"""The gate beside Squid, both logging: small requests, added delay, and bulk downloads.
+"""The gate beside its peers, all logging, and beside itself with more rules or more sandboxes."""
 
-wrk and curl run in a real sandbox for the gate, and on loopback for its peers, which spares the
-peers a veth and the kernel's filters. nginx is upstream. Everything shares the machine's cores.
-"""
+import itertools
+import sys
+from contextlib import ExitStack, closing
+from functools import partial
 
-import argparse
-import os
-import socket
-import statistics
-import subprocess
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
+import yaml
 
-from benchmarks.common import row, workplace
-from miraged.addresses import GATE_URL
-from miraged.gate import authority
-from tests.support.instance import Instance, until
+from benchmarks.common import milliseconds, row, turns, workplace
+from benchmarks.traffic import HOST, LARGE, MEDIUM, Load, Rig, Way
+from miraged import client, control
+from miraged.policy import loading, model
 
-HOST = "upstream.example.test"
-HTTP, HTTPS, SQUID, APT_CACHER = 80, 443, 3129, 3142
+ROUNDS = 3
+SAME_COST = 1.1  # Two runs of the same thing differ by about this much.
 
-NGINX = """
-daemon off; pid {folder}/nginx.pid; error_log stderr; events {{}}
-http {{
-    access_log off; sendfile on; tcp_nopush on; keepalive_requests 10000000; root {folder};
-    server {{
-        listen 127.0.0.1:80; listen 127.0.0.1:443 ssl;
-        ssl_certificate {folder}/server.pem; ssl_certificate_key {folder}/server.pem;
-        location /bulk/ {{ try_files /large =404; }}
-        location / {{ try_files /small =404; error_page 405 =200 /small; }}
-    }}
-}}
-"""
-SQUID_SETTINGS = """
-http_port 127.0.0.1:3129
-hosts_file {folder}/hosts
-acl upstream dstdomain upstream.example.test
-http_access allow upstream
-http_access deny all
-cache deny all
-access_log daemon:{folder}/logs/access.log
-cache_log {folder}/logs/cache.log
-pid_filename none
-pinger_enable off
-shutdown_lifetime 0 seconds
-"""
-# Requests are made ahead, or Lua would be what is measured. No two in a row have the same URL.
-WRK_SCRIPT = """
-local requests, at = {}, 0
-function init(args)
-  local headers = {Host = "upstream.example.test", ["User-Agent"] = "wrk/4", Accept = "*/*"}
-  local body = args[2] == "POST" and string.rep("x", 512) or nil
-  for n = 1, 20000 do requests[n] = wrk.format(args[2], args[1] .. "item-" .. n, headers, body) end
-end
-function request() at = at % #requests + 1; return requests[at] end
-function done(summary, latency)
-  local e = summary.errors
-  print("result", summary.requests, summary.duration, latency:percentile(50),
-        e.connect + e.read + e.write + e.status + e.timeout)
-end
-"""
+PINS = {"*.example.test": "127.0.0.1"}
 POLICY = {
-    "repositories": [{"url": [f"http://{HOST}/repo/", f"http://{HOST}/bulk/"], "budget": "1 GB"}],
+    "repositories": [{"url": [f"http://{HOST}/repo/"], "budget": "1 GB"}],
     "allow": [
         {"url": f"{scheme}://{HOST}/api/", "methods": ["GET", "POST"], "upload": "100 GiB"}
         for scheme in ("http", "https")
     ],
-    "hosts": {HOST: "127.0.0.1"},
+    "hosts": PINS,
+}
+API = f"http://{HOST}/api/item-%d"
+SMALL = {
+    "1 KiB GETs, `url` rule": (API, "get"),
+    "1 KiB GETs, repository with a budget": (f"http://{HOST}/repo/item-%d", "get"),
+    "GETs with 23 headers, never the same": (API, "headers"),
+    "GETs with chunked replies": (f"http://{HOST}/api/chunked/item-%d", "get"),
+    "GETs, each on a new connection": (API, "close"),
+    "512 B POSTs": (API, "post"),
+    "512 B POSTs in chunks": (API, "chunks"),
+}
+# A rule, a URL under it, and over how many rules the requests are spread at most. A host needs
+# connections of its own, so with more hosts the cost would be that of connecting.
+RULES = {
+    "hosts": ("http://h%d.example.test/api/", "http://h%d.example.test/api/item", 10),
+    "wildcards": ("http://*.h%d.example.test/api/", "http://a.h%d.example.test/api/item", 10),
+    "paths on one host": (f"http://{HOST}/api/%d/", f"http://{HOST}/api/%d/item", 10_000),
 }
 
 
-@dataclass
-class Way:
-    """One way to upstream."""
-
-    name: str
-    run: Callable[[list[str]], str]
-    proxy: str
-    pids: list[int]  # Whose CPU time is counted.
+def figures(name: str, loads: list[Load]) -> list[float]:
+    return [getattr(load, name) for load in loads]
 
 
-def on_host(argv: list[str]) -> str:
-    return subprocess.check_output(argv, text=True)
+def race(work: str, gate: Way, name: str, peer: Way, goal: int, *request: str) -> None:
+    ours, theirs = turns(ROUNDS, partial(gate.load, *request), partial(peer.load, *request))
+    row(work, "a second", figures("rate", ours), name, figures("rate", theirs), at_least=goal)
+    if request == (API, "get"):
+        work = "The same, CPU time with the log's"
+        row(work, "µs each", figures("cost", ours), name, figures("cost", theirs))
 
 
-def cpu_seconds(pids: list[int]) -> float:
-    return sum(int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids) / 1e9
+def small(rig: Rig, gate: Way, squid: Way) -> None:
+    for work, request in SMALL.items():
+        race(work, gate, "Squid", squid, 2, *request)
+    ways = gate, squid, Way("http://127.0.0.1")
+    ours, theirs, straight = turns(ROUNDS, *(partial(way.load, API, clients=1) for way in ways))
+    base = min(figures("delay", straight))
+    ours, theirs = ([load.delay - base for load in loads] for loads in (ours, theirs))
+    row("Delay added to one request", "µs", ours, "Squid", theirs)
 
 
-class Bench:
-    def __init__(self, folder: Path, seconds: int, rounds: int, mebibytes: int) -> None:
-        self.folder, self.seconds, self.rounds, self.size = folder, seconds, rounds, mebibytes << 20
-
-    def wrk(self, way: Way, target: str, method: str, connections: int) -> tuple[float, ...]:
-        """Requests a second, the median delay, and CPU time for each request, both in us."""
-        before = cpu_seconds(way.pids)
-        options = f"-t1 -c{connections} -d{self.seconds} -s {self.folder}/requests.lua"
-        output = way.run(["wrk", *options.split(), way.proxy, "--", target, method])
-        count, duration, delay, errors = map(float, output.rpartition("result")[2].split())
-        assert count and not errors, output
-        return count / duration * 1e6, delay, (cpu_seconds(way.pids) - before) / count * 1e6
-
-    def small(self, what: str, ways: list[Way], target: str, method: str = "GET") -> None:
-        # The ways take turns, so that a busy moment on the machine hits them alike.
-        rounds = [[self.wrk(way, target, method, 32) for way in ways] for _ in range(self.rounds)]
-        for way, results in zip(ways, zip(*rounds, strict=True), strict=True):
-            rates, _, costs = map(list, zip(*results, strict=True))
-            row(
-                what,
-                way.name,
-                rates,
-                "requests/s",
-                f"{statistics.median(costs):.1f} us of CPU each",
-            )
-
-    def delay(self, ways: list[Way]) -> None:
-        straight = Way("", on_host, "http://127.0.0.1", [])
-        base = min(self.wrk(straight, "/api/", "GET", 1)[1] for _ in range(self.rounds))
-        for way in ways:
-            delays = [self.wrk(way, f"http://{HOST}/api/", "GET", 1)[1] for _ in range(self.rounds)]
-            row("added delay, one connection", way.name, [each - base for each in delays], "us")
-
-    def bulk(self, what: str, way: Way, suffix: str) -> None:
-        speeds = []
-        for number in range(self.rounds):
-            options = ["-fsS", "-o", "/dev/null", "-w", "%{size_download} %{speed_download}"]
-            url = f"http://{HOST}/bulk/file-{number}{suffix}"
-            size, speed = way.run(["curl", *options, "-x", way.proxy, url]).split()
-            assert int(size) == self.size
-            speeds.append(float(speed) / 1e6)
-        row(what, way.name, speeds, "MB/s")
+def tls(rig: Rig, gate: Way, squid: Way) -> None:
+    work = "1 KiB GETs, TLS on both sides"
+    race(work, gate.over_tls(), "mitmproxy", rig.mitmproxy(), 10, API, "get")
 
 
-def serve(stack: ExitStack, port: int, *argv: object) -> int:
-    def listening() -> bool:
-        with socket.socket() as sock:
-            return sock.connect_ex(("127.0.0.1", port)) == 0
+def downloads(rig: Rig, gate: Way, squid: Way) -> None:
+    def compare(work: str, peer: Way, file: str, size: int, goal: float) -> None:
+        """A {} in the file's name is a new number each time."""
+        numbers = itertools.count()
 
-    process = stack.enter_context(subprocess.Popen(list(map(str, argv))))
-    stack.callback(process.terminate)
-    until(listening)
-    return process.pid
+        def speed(way: Way) -> float:
+            url = f"http://{HOST}/repo/{file.format(next(numbers))}"
+            return size / way.download(url, size) / 1e6
 
+        ours, theirs = turns(ROUNDS, partial(speed, gate), partial(speed, peer))
+        name = "Squid" if peer is squid else "apt-cacher-ng alone"
+        row(work, "MB/s", ours, name, theirs, at_least=goal)
 
-def lay_out(folder: Path, size: int) -> None:
-    signer = authority.create("of the benchmark")
-    files = {
-        "nginx.conf": NGINX.format(folder=folder).encode(),
-        "squid.conf": SQUID_SETTINGS.format(folder=folder).encode(),
-        "hosts": f"127.0.0.1 {HOST}\n".encode(),
-        "requests.lua": WRK_SCRIPT.encode(),
-        "roots.pem": signer.certificate,
-        "server.pem": authority.issue(signer, HOST),
-        "small": os.urandom(1024),
-        "large": os.urandom(1 << 20) * (size >> 20),
-    }
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
-    for name in ("logs", "cache"):
-        (folder / name).mkdir()
-        (folder / name).chmod(0o777)
-    folder.chmod(0o755)
+    cacher = rig.apt_cacher()
+    compare("512 MiB, direct", squid, "large/file", LARGE, 1)
+    compare("A 512 MiB package, cached", cacher, "large/same.deb", LARGE, 0.5)
+    compare("A 512 MiB package, first fetch", cacher, "large/{}.deb", LARGE, 0.5)
+    compare("500 packages of 64 KiB, cached", cacher, "medium/[1-500].deb", MEDIUM, 0.5)
+    compare("500 packages of 64 KiB, first fetch", cacher, "medium/{}-[1-500].deb", MEDIUM, 0.5)
 
 
-def measure(bench: Bench, stack: ExitStack, only: str | None) -> None:
-    folder = bench.folder
-    serve(stack, HTTPS, "/usr/sbin/nginx", "-e", "stderr", "-c", folder / "nginx.conf")
-    pid = serve(stack, SQUID, "/usr/sbin/squid", "-N", "-f", folder / "squid.conf")
-    loggers = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    squid = Way("Squid", on_host, f"http://127.0.0.1:{SQUID}", [pid, *map(int, loggers)])
-    settings = [f"Port={APT_CACHER}", "BindAddress=127.0.0.1", "ForeGround=1"]
-    settings += [f"SocketPath={folder}/cache/socket"]
-    settings += [f"CacheDir={folder}/cache", "LogDir=", "Proxy=http://127.0.0.1:80"]
-    serve(stack, APT_CACHER, "/usr/sbin/apt-cacher-ng", *settings)
-    cacher = Way("apt-cacher-ng alone", on_host, f"http://127.0.0.1:{APT_CACHER}", [])
+def rules(rig: Rig, gate: Way, squid: Way) -> None:
+    instance = rig.instance
+    for number, (kind, (rule, url, spread)) in enumerate(RULES.items()):
+        ways = []
+        for count in (10, 10_000):
+            allow = [{"url": rule % n, "budget": "1 GB"} for n in range(1, count + 1)]
+            file = instance.path("policy.yaml")
+            file.write_text(yaml.safe_dump({"version": 1, "allow": allow, "hosts": PINS}))
+            way = rig.gate(f"rules-{number}-{count}", file)
+            ways.append(partial(way.load, url, spread=min(count, spread)))
+        few, many = (figures("cost", loads) for loads in turns(ROUNDS, *ways))
+        row(f"A GET under 10,000 {kind}", "µs of CPU", many, "10", few, at_most=SAME_COST)
 
-    instance = Instance(folder / "miraged", extra_roots=[folder / "roots.pem"])
-    stack.callback(instance.close)
-    script = folder / "requests.lua"
-    instance.start().create("bench", "--mount", f"{script}:{script}", policy=POLICY)
-    pids = [instance.daemon.pid, instance.child("miraged.gate")]
+    def reload() -> float:
+        file.write_text(file.read_text().replace("1 GB", "2 GB", 1))
+        return milliseconds(partial(instance.cli, "reload", check=True))
 
-    def in_sandbox(argv: list[str]) -> str:
-        return instance.exec("bench", argv, check=True).stdout
+    def start(policy: object) -> float:
+        return milliseconds(partial(instance.cli, "run", "--policy", policy, "true", check=True))
 
-    gate = Way("miraged", in_sandbox, GATE_URL, pids)
-    if only in (None, "small"):
-        bench.small("1 KiB GET, url rule", [gate, squid], f"http://{HOST}/api/")
-        bench.small("1 KiB GET, repository", [gate, squid], f"http://{HOST}/repo/")
-        bench.small("512 B POST, url rule", [gate, squid], f"http://{HOST}/api/", "POST")
-        secure = Way("miraged", in_sandbox, f"https://{HOST}", pids)
-        bench.small("1 KiB GET, TLS on both sides", [secure], "/api/")
-    if only in (None, "delay"):
-        bench.delay([gate, squid])
-    if only in (None, "bulk"):
-        for way in (gate, squid):
-            bench.bulk("bulk, direct", way, "")
-        for way in (gate, cacher):
-            bench.bulk("bulk package, first fetch", way, ".deb")
-            bench.bulk("bulk package, cached", way, ".deb")
+    many, none = turns(ROUNDS, partial(start, file), partial(start, "no-network"))
+    row("`run -- true` with 10,000 rules", "ms", many, "none", none)
+    row("`reload` with 10,000 rules", "ms", *turns(ROUNDS, reload))
+
+
+def sandboxes(rig: Rig, gate: Way, squid: Way) -> None:
+    policy = model.encode(loading.load(rig.instance.policy(POLICY)))
+    [alone] = turns(ROUNDS, lambda: gate.load(API).cost)
+    with closing(client.connect(rig.instance.state, start=False)) as daemon:
+        for number in range(199):
+            daemon.call(control.Create(name=f"s{number}", policy=policy), control.Created)
+        [crowded] = turns(ROUNDS, lambda: gate.load(API).cost)
+        for number in range(199):
+            daemon.call(control.Kill(f"s{number}"), control.Done)
+    row("A GET among 200 sandboxes", "µs of CPU", crowded, "alone", alone, at_most=SAME_COST)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="?", choices=["small", "delay", "bulk"])
-    parser.add_argument("--seconds", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--mebibytes", type=int, default=512)
-    options = parser.parse_args()
+    """The arguments name the parts to run; by default, all."""
+    parts = {part.__name__: part for part in (small, tls, downloads, sandboxes, rules)}
     with workplace() as folder, ExitStack() as stack:
-        bench = Bench(folder, options.seconds, options.rounds, options.mebibytes)
-        lay_out(folder, bench.size)
-        measure(bench, stack, options.only)
+        rig = Rig(folder, stack)
+        gate, squid = rig.gate("bench", POLICY), rig.squid()
+        for name in sys.argv[1:] or parts:
+            parts[name](rig, gate, squid)
 
 
 if __name__ == "__main__":

@@ -270,8 +270,6 @@ class Listener:
         self._server: asyncio.Server | None = None
 
     async def start(self, sock: socket.socket) -> None:
-        # A veth never congests, and the pacing of BBR, which some hosts default to, is costly.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         self._server = await asyncio.get_running_loop().create_server(
             lambda: Connection(self.connections, self._turns, self._accepted),
             sock=sock,
