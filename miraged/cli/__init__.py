@@ -6,6 +6,7 @@ if its `argv` is a command to run.
 """
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -132,4 +133,5 @@ def main() -> int:
         return getattr(module, "ERROR_EXIT", 1)
     except KeyboardInterrupt:
         return 130
+    gc.freeze()  # Or the exit would spend milliseconds looking for garbage.
     return code

@@ -5,17 +5,20 @@ Sandboxes outlive it. While no daemon is up they have no network, and the next o
 """
 
 import argparse
+import contextlib
+import hashlib
 import os
 import signal
 import time
 from functools import partial
 from pathlib import Path
 
-from miraged import client, control
+from miraged import __version__, client, control, startup
 from miraged.cli import add_state_dir
 from miraged.errors import MiragedError
 
 _PATIENCE = 60
+_FAILED = "service.failed"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,30 +31,45 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_state_dir(parser)
 
 
-def _take_lock(state_dir: Path) -> None:
+def _take_lock(state_dir: Path, *, evict: bool) -> None:
     deadline = time.monotonic() + _PATIENCE
     for lock in (control.SERVICE_LOCK, control.LOCK):
-        _wait_for(state_dir, lock, deadline)
+        while client.try_lock(state_dir, lock) is None:
+            _ask_to_leave(state_dir, evict)
+            if time.monotonic() > deadline:
+                raise MiragedError(f"another process holds the lock of {state_dir}")
+            time.sleep(0.01)
 
 
-def _wait_for(state_dir: Path, lock: str, deadline: float) -> None:
-    while client.try_lock(state_dir, lock) is None:
-        if other := client.try_connect(state_dir):
-            other.channel.close()
-            if not other.hello.transient:
-                raise MiragedError(f"a daemon (pid {other.hello.pid}) is already up on {state_dir}")
-            os.kill(other.hello.pid, signal.SIGTERM)
-        if time.monotonic() > deadline:
-            raise MiragedError(f"another process holds the lock of {state_dir}")
-        time.sleep(0.01)
+def _ask_to_leave(state_dir: Path, evict: bool) -> None:
+    if other := client.try_connect(state_dir):
+        other.channel.close()
+        pid = other.hello.pid
+        if not other.hello.transient:
+            raise MiragedError(f"a daemon (pid {pid}) is already up on {state_dir}")
+        if not evict:
+            raise MiragedError(
+                f"the service last failed with these very settings, so the transient daemon "
+                f"(pid {pid}) keeps its place. To try all the same, delete {state_dir / _FAILED}"
+            )
+        os.kill(pid, signal.SIGTERM)
 
 
 def main(args: argparse.Namespace) -> int:
-    from miraged.daemon import config, service
+    with startup.importing():
+        from miraged.daemon import config, service
 
     client.require_root()
     read = partial(config.load, args.state_dir, args.config, args.metrics)
-    read()  # A bad file must not cost a transient daemon its place.
-    _take_lock(args.state_dir)
-    service.serve(args.state_dir, read)
+    # A service that cannot start must not cost a transient daemon its place again and again.
+    settings = hashlib.sha256(f"{__version__} {read()!r}".encode()).hexdigest()
+    failed = args.state_dir / _FAILED
+    _take_lock(args.state_dir, evict=not (failed.exists() and failed.read_text() == settings))
+    failed.unlink(missing_ok=True)
+    try:
+        service.serve(args.state_dir, read)
+    except (MiragedError, OSError):
+        with contextlib.suppress(OSError):
+            failed.write_text(settings)
+        raise
     return 0

@@ -5,19 +5,21 @@ import socket
 import sys
 from pathlib import Path
 
-from miraged.control import Refused
+from miraged import startup
 from miraged.daemon import head_start
-from miraged.errors import MiragedError, describe
-from miraged.text import storable
-from miraged.wire import Channel
 
 
 def main() -> None:
     state_dir, caller = Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[3]))
     for fd in sys.argv[2:]:
         os.set_inheritable(int(fd), False)
-    head_start.loading()
-    from miraged.daemon import config, service
+    head_start.begin()
+    with startup.importing():
+        from miraged.control import Refused
+        from miraged.daemon import config, service
+        from miraged.errors import MiragedError, describe
+        from miraged.text import storable
+        from miraged.wire import Channel
 
     try:
         if named := os.environ.get("MIRAGED_CONFIG"):
@@ -26,7 +28,7 @@ def main() -> None:
         service.serve(state_dir, lambda: config.load(state_dir), caller)
     except (MiragedError, OSError) as error:
         if caller.fileno() < 0:
-            raise
+            sys.exit(describe(error))
         Channel(caller, None).send(Refused(storable(describe(error))))
     os._exit(0)  # The last caller is waiting, and there is nothing left to tidy.
 

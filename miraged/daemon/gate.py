@@ -7,7 +7,7 @@ from pathlib import Path
 
 import structlog
 
-from miraged.daemon import gate_guard
+from miraged.daemon import gate_guard, head_start
 from miraged.daemon.children import Child
 from miraged.daemon.config import Config
 from miraged.daemon.sandbox import Sandbox
@@ -19,19 +19,20 @@ from miraged.evidence.records import Gap, Record, Socket
 from miraged.gate import messages as m
 from miraged.kernel import layout
 from miraged.kernel.enforcer import Enforcer
+from miraged.policy.addresses import pinned
 from miraged.wire import Message, WireError, close_all
 from miraged.zones.claims import Claim
 
 _PATIENCE = 20
 _RESTART_PAUSE = 0.2
 
-ProxyRequest = m.NeedProxy | m.NeedSockets | m.ProxyLied
+ProxyRequest = m.NeedProxy | m.NeedSockets | m.ProxyStalled | m.ProxyLied
 
 log = structlog.get_logger()
 
 
 def start_process() -> Child:
-    return Child("miraged.gate", m.FromGate)
+    return Child(head_start.GATE, m.FromGate)
 
 
 def _log_refusals(records: Sequence[Record]) -> None:
@@ -53,6 +54,7 @@ class Gate:
         self.roots = b"\n".join(Path(path).read_bytes() for path in config.extra_roots)
         self._addresses: list[gate_guard.Network] = []
         self._open: dict[int, tuple[Sandbox, str]] = {}
+        self._pins: dict[int, list[gate_guard.Network]] = {}
         self._waiting: list[tuple[Message, asyncio.Future[None]]] = []
         self._reader: asyncio.Task[None] | None = None
         self._up = asyncio.Event()
@@ -85,16 +87,14 @@ class Gate:
     async def open(self, sandbox: Sandbox, proxy: str) -> None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._up.wait(), _PATIENCE)
-        self._open[sandbox.number] = sandbox, proxy
-        self._guard()
+        self._admit(sandbox, proxy)
         self._introduce(sandbox, proxy)
         if not await self._expect(m.Opened(sandbox.number)):
             raise MiragedError("the gate did not take the sandbox; see the daemon's log")
 
     async def reload(self, sandbox: Sandbox, proxy: str) -> None:
         """A gate that is lost meanwhile is followed by one that is given the new policy."""
-        self._open[sandbox.number] = sandbox, proxy
-        self._guard()
+        self._admit(sandbox, proxy)
         if self.up:
             policy = sandbox.saved.request.policy
             self.send(m.ReloadSandbox(sandbox.number, policy, sandbox.secrets, proxy))
@@ -105,7 +105,7 @@ class Gate:
             if self._up.is_set():
                 self.send(m.CloseSandbox(sandbox.number))
                 await self._expect(m.Closed(sandbox.number))
-            del self._open[sandbox.number]
+            del self._open[sandbox.number], self._pins[sandbox.number]
             self._guard()
 
     async def flush(self) -> None:
@@ -113,9 +113,14 @@ class Gate:
             self.send(m.Flush())
             await self._expect(m.Flushed())
 
+    def _admit(self, sandbox: Sandbox, proxy: str) -> None:
+        self._open[sandbox.number] = sandbox, proxy
+        self._pins[sandbox.number] = pinned(sandbox.policy)
+        self._guard()
+
     def _guard(self) -> None:
-        policies = [sandbox.policy for sandbox, _ in self._open.values()]
-        rules = gate_guard.rules(policies, self._addresses, self._config.outbound)
+        pins = set().union(*self._pins.values())
+        rules = gate_guard.rules(pins, self._addresses, self._config.outbound)
         self.enforced.set_rules(
             [*rules, *gate_guard.shield(self._config.metrics_address, self._addresses)]
         )
@@ -151,7 +156,8 @@ class Gate:
 
     async def _configure(self) -> None:
         cgroup = self.claim.cgroup
-        await asyncio.to_thread(cgroup.add, self.child.pid)
+        if self.child.pid not in cgroup.pids():
+            await asyncio.to_thread(cgroup.add, self.child.pid)
         self._addresses = await asyncio.to_thread(gate_guard.host_addresses)
         self._guard()
         settings = m.Configure(cgroup.first_id, self.roots, self._config.outbound_proxy)

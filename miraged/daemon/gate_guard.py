@@ -2,13 +2,12 @@
 
 import contextlib
 import socket
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from ipaddress import IPv4Network, IPv6Network, ip_network
 
 from miraged.addresses import DNS_PORT
 from miraged.kernel.layout import Rule
 from miraged.policy import addresses, normal
-from miraged.policy.model import Policy
 from miraged.zones import users
 from miraged.zones.network import addresses as addresses_here
 
@@ -39,10 +38,7 @@ def shield(address: tuple[str, int] | None, own: list[Network]) -> list[Rule]:
     return [Rule(net, socket.IPPROTO_TCP, address[1], reason="private_address") for net in places]
 
 
-def rules(
-    policies: Iterable[Policy], own: list[Network], outbound: normal.Url | None
-) -> Iterator[Rule]:
-    pins = [network for policy in policies for network in addresses.pinned(policy)]
+def rules(pins: set[Network], own: list[Network], outbound: normal.Url | None) -> Iterator[Rule]:
     refused = [
         network
         for network in (*addresses.PRIVATE, *own)

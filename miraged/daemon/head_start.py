@@ -1,11 +1,43 @@
-"""Compiling the BPF programs is the longest part of a start, so it need not wait for imports."""
+"""Work that begins before the supervisor's imports, so that other cores can do it meanwhile."""
 
-import functools
-from concurrent.futures import Future, ThreadPoolExecutor
+import os
+import socket
+import subprocess
+import sys
+from typing import NamedTuple
 
-from miraged.kernel import programs
+GATE, LAUNCHER = "miraged.gate", "miraged.zones"
+
+# OpenSSL's own settings for which roots to trust; nothing else of the environment goes on.
+_INHERITED = ("SSL_CERT_FILE", "SSL_CERT_DIR", "JOURNAL_STREAM")
 
 
-@functools.cache
-def loading() -> Future[programs.Loaded]:
-    return ThreadPoolExecutor(1).submit(programs.load)
+class Spawned(NamedTuple):
+    process: subprocess.Popen[bytes]
+    sock: socket.socket
+
+
+_early: dict[str, Spawned] = {}
+
+
+def begin() -> None:
+    """Each does nothing until it is spoken to, and exits if this process does."""
+    for module in (GATE, LAUNCHER):
+        _early[module] = spawn(module)
+
+
+def spawn(module: str) -> Spawned:
+    if module in _early:
+        return _early.pop(module)
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-I", "-m", module, str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env={name: os.environ[name] for name in _INHERITED if name in os.environ},
+            cwd="/",
+            start_new_session=True,
+        )
+    return Spawned(process, ours)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from miraged.daemon.witnessing import OnAlert, Witnessing
 from miraged.detect.findings import Finding
 from miraged.evidence import records
 from miraged.evidence.store import Store
+from miraged.kernel import programs
 from miraged.kernel.enforcer import Enforcer, Sink
 from miraged.wire import Message
 from miraged.zones import claims, tools
@@ -29,6 +31,7 @@ _HELPERS = ("courier", "analyst", "herald", "publisher")
 class Host:
     def __init__(self, state_dir: Path, read_config: Callable[[], Config]) -> None:
         self.state_dir = state_dir
+        self._folder = os.open(state_dir, os.O_PATH)
         self.read_config = read_config
         self.config = read_config()
         self.reserve = Reserve(state_dir)
@@ -46,7 +49,6 @@ class Host:
 
     async def start(self, on_alert: OnAlert, on_found: Callable[[Finding], None]) -> None:
         """After an error, `stop` undoes as much as was done."""
-        loading = head_start.loading()
         for name in tools.PACKAGES:
             tools.find(name)
         await self._take_stock()
@@ -55,11 +57,13 @@ class Host:
         gate_claim = Claim.new(self.state_dir, "gate")
         later(gate_claim.release)
         gate_process = gate.start_process()
-        later(gate_process.stop)
-        self._launcher = Child("miraged.zones", None)
-        later(lambda: self._launcher.stop())  # noqa: PLW0108 - it may have been replaced by then
-        await asyncio.to_thread(self._keepers.cgroup.add, self._launcher.pid)
-        self.enforcer = Enforcer(await asyncio.wrap_future(loading))
+        self._launcher = Child(head_start.LAUNCHER, None)
+        later(lambda: asyncio.gather(gate_process.stop(), self._launcher.stop()))
+        loading = asyncio.get_running_loop().run_in_executor(None, programs.load)
+        # Not in threads: while a move waits for the kernel, so does the start of any thread.
+        self._keepers.cgroup.add(self._launcher.pid)
+        gate_claim.cgroup.add(gate_process.pid)
+        self.enforcer = Enforcer(await loading)
         self._started.callback(self.enforcer.close)
         loop = asyncio.get_running_loop()
         loop.add_reader(self.enforcer.ring_fd, self.enforcer.drain)
@@ -74,7 +78,7 @@ class Host:
         later(self.recorder.close)
         await witnessing.start()
         self.gate = gate.Gate(gate_process, gate_claim, self.enforcer, self.config)
-        later(self.gate.stop)
+        later(lambda: asyncio.gather(self.gate.stop(), self._launcher.stop()))
         await self.gate.start()
 
     async def join_fleet(self, warn: Callable[[str, dict[str, str | int | float]], None]) -> None:
@@ -88,6 +92,18 @@ class Host:
     async def stop(self) -> None:
         self._reading.close()  # From here on, events wait in the ring for the next daemon.
         await self._started.aclose()
+
+    @property
+    def has_state_dir(self) -> bool:
+        """False once the folder is moved or deleted, even if another has taken its name."""
+        try:
+            return os.path.samestat(os.fstat(self._folder), self.state_dir.stat())
+        except FileNotFoundError:
+            return False
+
+    @property
+    def state_is_deleted(self) -> bool:
+        return os.fstat(self._folder).st_nlink == 0
 
     def spare_uid(self, process: str) -> int:
         """The keepers run as root, so their range of ids is free for the small helpers."""
@@ -111,7 +127,7 @@ class Host:
     def launch(self, request: Message, fds: Sequence[int]) -> None:
         if not self._launcher.alive:
             self._launcher.channel.close()
-            self._launcher = Child("miraged.zones", None)
+            self._launcher = Child(head_start.LAUNCHER, None)
             self._keepers.cgroup.add(self._launcher.pid)
         self._launcher.channel.send(request, fds)
 
@@ -134,7 +150,8 @@ class Host:
 
     async def _release_keepers(self) -> None:
         """The waiters in this cgroup live as long as any sandbox does."""
-        if not any(self.state_dir.glob("zones/workload.*")):
+        unused = self.has_state_dir and not any(self.state_dir.glob("zones/workload.*"))
+        if unused or self.state_is_deleted:
             for _ in range(1000):  # The last ones are telling their callers an exit code.
                 if not self._keepers.cgroup.pids():
                     break

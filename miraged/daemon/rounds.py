@@ -32,6 +32,7 @@ def settle(supervisor: Supervisor) -> None:
 class Rounds:
     def __init__(self, supervisor: Supervisor, responses: Responses, vigil: Vigil) -> None:
         self.signed = time.monotonic()
+        self.on_homeless: Callable[[], None] = lambda: None
         self._supervisor = supervisor
         self._host = supervisor.host
         self._responses = responses
@@ -57,6 +58,9 @@ class Rounds:
     async def _repeat(self, work: Callable[[int], Awaitable[None]]) -> None:
         for number in itertools.count(1):
             await asyncio.sleep(SECONDS)
+            if not self._host.has_state_dir:
+                self.on_homeless()
+                return
             try:
                 await work(number)
             except Exception:

@@ -56,7 +56,8 @@ class Server:
     def close(self) -> None:
         self._watching.cancel()
         asyncio.get_running_loop().remove_reader(self._listener.fileno())
-        self._path.unlink(missing_ok=True)
+        if self._supervisor.host.has_state_dir:
+            self._path.unlink(missing_ok=True)
         self._listener.close()
 
     def _accept(self) -> None:

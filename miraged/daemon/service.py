@@ -37,7 +37,12 @@ def serve(
     logs.configure("supervisor")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
-    uvloop.run(_serve(Host(state_dir, read_config), first))
+    host = Host(state_dir, read_config)
+    try:
+        uvloop.run(_serve(host, first))
+    finally:
+        if not host.has_state_dir:
+            raise MiragedError(f"the state folder {state_dir} was moved or deleted")
 
 
 async def _serve(host: Host, first: socket.socket | None) -> None:
@@ -49,6 +54,7 @@ async def _serve(host: Host, first: socket.socket | None) -> None:
     responses = Responses(supervisor)
     vigil = Vigil(supervisor, responses)
     rounds = Rounds(supervisor, responses, vigil)
+    rounds.on_homeless = stopping.set
     supervisor.on_refused, supervisor.on_unguarded = vigil.hear, vigil.unguarded
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(host.stop)
@@ -74,6 +80,9 @@ async def _serve(host: Host, first: socket.socket | None) -> None:
         log.info("ready", state_dir=str(host.state_dir), sandboxes=len(supervisor.sandboxes))
         with systemd.serving():
             await stopping.wait()
+        if host.state_is_deleted:  # No daemon could adopt them now. Containers stay cut off.
+            built = [box for box in supervisor.running if not box.attached]
+            await asyncio.gather(*(supervisor.end(box, "lost") for box in built))
 
 
 async def _reload(reloader: Reloader) -> None:

@@ -5,28 +5,31 @@ afterwards.
 """
 
 import codecs
-import gc
 import os
 import resource
 import socket
 import sys
 from contextlib import suppress
 
-import uvloop
+from miraged import startup
 
-from miraged import logs
-from miraged.gate import authority
-from miraged.gate.dial import Outside
-from miraged.gate.messages import Configure
-from miraged.gate.service import serve
-from miraged.kernel.privileges import confine
-from miraged.policy.model import check_host
-from miraged.wire import Channel
+with startup.importing():
+    import uvloop
+
+    from miraged import logs
+    from miraged.gate import authority
+    from miraged.gate.dial import Outside
+    from miraged.gate.messages import Configure
+    from miraged.gate.service import serve
+    from miraged.kernel.privileges import confine
+    from miraged.policy.model import public_suffix_file
+    from miraged.wire import Channel
 
 
 def _load_what_is_lazy() -> None:
-    codecs.lookup("idna")  # For ssl.
-    check_host("*.example.test")  # The public suffix list.
+    for name in ("idna", "punycode"):  # For ssl, and the public suffix list.
+        codecs.lookup(name)
+    public_suffix_file()
     authority.issue(authority.create("rehearsal"), "example.test")  # Parts of cryptography.
 
 
@@ -41,7 +44,6 @@ def main() -> None:
     settings, _ = Channel(sock, Configure).receive()
     # Before the event loop exists: libuv would set up io_uring, and abort once it was forbidden.
     confine(settings.uid)
-    gc.freeze()
     outside = Outside(settings.extra_roots, settings.outbound_proxy)
     uvloop.new_event_loop().run_until_complete(serve(sock, outside))
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from ipaddress import ip_address, ip_network
 from typing import Annotated, Any, Literal
 
@@ -40,10 +40,19 @@ def _require(pattern: str, value: str, what: str) -> None:
 
 
 @cache
+def public_suffix_file() -> bytes:
+    """The gate reads it while it can. Only a wildcard is worth the 20 ms of parsing it."""
+    import publicsuffixlist
+
+    with open(publicsuffixlist.PSLFILE, "rb") as file:
+        return file.read()
+
+
+@cache
 def _public_suffixes() -> Any:
     from publicsuffixlist import PublicSuffixList
 
-    return PublicSuffixList()
+    return PublicSuffixList(public_suffix_file())
 
 
 def check_host(host: str) -> None:
@@ -60,6 +69,7 @@ def check_host(host: str) -> None:
         raise ValueError(f"{host} is a multicast address, or one that miraged's links use")
 
 
+@lru_cache(1 << 14)  # Each is checked, compiled and given to the kernel.
 def rule_url(value: str) -> Url:
     url = normal.parse_url(value.encode(), wildcard=True)
     check_host(url.host)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from miraged.errors import MiragedError
 from miraged.kernel import mountinfo
+from miraged.zones.users import IDS
 
 # Above the ranges that distributions and systemd give to users and containers.
 FIRST_ID = 0x70000000
-IDS = 65536
 SLOTS = 4000
 
 _PATIENCE = 30

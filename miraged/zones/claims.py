@@ -1,6 +1,7 @@
 """The cgroups and scratch folders that one instance owns, so that a later daemon can find them."""
 
 import asyncio
+import contextlib
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,9 @@ from miraged.zones.cgroup import Cgroup
 
 async def remove_tree(folder: Path) -> None:
     """By rm, which copes with any depth that an agent can nest folders to."""
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+        return
     argv = ["/bin/rm", "-rf", "--one-file-system", "--", str(folder)]
     await asyncio.to_thread(lambda: subprocess.run(argv, check=False))
 

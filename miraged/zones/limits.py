@@ -2,17 +2,14 @@
 
 import contextlib
 import os
-import subprocess
 from pathlib import Path
 
 from miraged.errors import MiragedError
 from miraged.policy.model import Limits
-from miraged.zones import cores
+from miraged.zones import cores, disk
 from miraged.zones.cgroup import Cgroup, hierarchy
 
-DISK_IMAGE = "disk.img"
 DEFAULT_PIDS = 8192
-MIN_DISK = 8 << 20
 
 _PERIOD = 100_000
 _CONTROLLERS = {"memory": "memory", "pids": "pids", "cpus": "cpu", "cores": "cpuset"}
@@ -72,30 +69,6 @@ def apply(cgroup: Cgroup, scratch: Path, limits: Limits) -> dict[str, str]:
         cores.rearrange(cgroup.path.parent)
         held["cores"] = str(limits.cores)
     if limits.disk:
-        _make_disk(scratch / DISK_IMAGE, limits.disk)
+        disk.make(scratch, limits.disk)
         held["disk"] = f"{limits.disk} bytes"
     return held
-
-
-def _run(*argv: str) -> None:
-    done = subprocess.run(
-        argv, capture_output=True, text=True, env={"PATH": "/usr/sbin:/usr/bin"}, check=False
-    )
-    if done.returncode:
-        raise MiragedError(f"cannot enforce limits.disk: {done.stderr.strip()}")
-
-
-def _make_disk(image: Path, size: int) -> None:
-    """A sparse file system of that size, which the zone's root and home are then put in."""
-    if size < MIN_DISK:
-        raise MiragedError(f"limits.disk must be at least {MIN_DISK >> 20} MiB")
-    with image.open("xb") as file:
-        file.truncate(size)
-    features = "^has_journal,^resize_inode,sparse_super2"
-    _run("mkfs.ext4", "-qF", "-m0", "-O", features, "-E", "nodiscard,num_backup_sb=0", str(image))
-
-
-def mount_disk(scratch: str) -> None:
-    """Over the scratch folder, in the caller's mount namespace. The loop device goes with it."""
-    if os.path.exists(image := f"{scratch}/{DISK_IMAGE}"):
-        _run("mount", "-n", "-o", "loop,discard,noinit_itable,nobarrier", image, scratch)

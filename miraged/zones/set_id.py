@@ -17,8 +17,8 @@ from pathlib import Path
 
 from miraged.kernel import linux, seccomp
 from miraged.kernel.privileges import become
-from miraged.zones.cgroup import IDS
 from miraged.zones.forking import close_all_but, fork
+from miraged.zones.users import IDS
 
 _RECEIVE, _SEND, _STILL_VALID = 0xC0502100, 0xC0182101, 0x40082102
 _CALL = struct.Struct("QIIiIQ6Q")

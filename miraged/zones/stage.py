@@ -14,7 +14,7 @@ from pathlib import Path
 from miraged.errors import MiragedError, describe
 from miraged.evidence.records import Mount
 from miraged.kernel import linux
-from miraged.zones import furnish, guards, limits, users
+from miraged.zones import disk, furnish, guards, users
 from miraged.zones.forking import rooted_at
 from miraged.zones.messages import Build
 
@@ -33,7 +33,7 @@ class Stage:
         self._numbers = itertools.count()
         linux.unshare(linux.CLONE_NEWNS)
         linux.mount("none", "/", linux.MS_REC | linux.MS_SLAVE)
-        limits.mount_disk(request.scratch)
+        disk.mount(request.scratch)
         scratch = linux.clone_mount(request.scratch, _INERT)
         # The stage must be where the zone's ids can reach, and hide nothing that could be mounted.
         self._base = Path("/sys")

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from miraged.errors import MiragedError
 from miraged.kernel import linux
-from miraged.zones.cgroup import IDS
 from miraged.zones.forking import close_all_but, fork
+
+IDS = 65536  # For each zone.
 
 _MAX_FILE = 8 << 20
 

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import socket
 import struct
 import subprocess
@@ -11,13 +12,15 @@ from types import SimpleNamespace
 import pytest
 from pyroute2 import IPRoute
 
-from miraged.kernel import hooks, libbpf
+from miraged.kernel import hooks, libbpf, linux, visit
 from miraged.paths import CACHE_DIR
 from tests.support.containers import FAR, Container, hooks_on, ip, mount
-from tests.support.instance import until
+from tests.support.instance import select, until
 
 ALLOW_OVERRIDE = 1
 CONNECT4, SOCK_ADDR, SCHED_CLS = 10, 18, 3
+TCX_INGRESS = 46
+HAS_TCX = [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]] >= [6, 6]
 
 
 def refused(miraged, box, policy=None):
@@ -64,6 +67,38 @@ def test_a_cgroup_that_holds_another_process(miraged, site):
 @pytest.mark.parametrize("capability", ["CAP_SYS_ADMIN", "CAP_NET_ADMIN", "CAP_DAC_READ_SEARCH"])
 def test_a_capability_that_undoes_containment(miraged, site, capability):
     assert capability in refused(miraged, site.start(capabilities=[capability]))
+
+
+def test_tracing_is_refused_only_among_the_hosts_processes(miraged, site):
+    def shared(config):
+        config["linux"]["namespaces"].remove({"type": "pid"})
+
+    site.start(capabilities=["CAP_SYS_PTRACE"]).attach(miraged)
+    site.start(edit=shared).attach(miraged)
+    box = site.start(capabilities=["CAP_SYS_PTRACE"], edit=shared)
+    assert "CAP_SYS_PTRACE" in refused(miraged, box)
+
+
+def test_a_tcx_program_is_refused_and_one_that_comes_later_freezes(miraged, site):
+    def take_first(box):
+        program, link = their_program(SCHED_CLS, 0), socket.if_nametoindex(box.link)
+        libbpf.call("bpf_prog_attach", program, link, TCX_INGRESS, 0)
+
+    early, late = site.start(), site.start()
+    if not HAS_TCX:
+        with pytest.raises(OSError, match="Invalid argument"):
+            take_first(early)
+        return
+    take_first(early)
+    assert "tcx program" in refused(miraged, early)
+    # While its addresses settle, each change has the link surveyed again.
+    until(lambda: b"tentative" not in subprocess.check_output([*late.enter, "ip", "address"]))
+    late.attach(miraged)
+    take_first(late)
+    until(lambda: miraged.ps()[late.name]["state"] == "frozen")
+    alert = select(miraged.events(late.name), "alert", rule="hook.missing")[0]
+    assert f"tcx program runs first on {late.link}" in alert["figures"]["hooks"]
+    miraged.cli("kill", late.name, check=True)
 
 
 def test_a_wider_cgroup_tree_even_if_it_is_read_only(miraged, site):
@@ -123,7 +158,12 @@ def test_a_mounted_runtime_socket(miraged, site, tmp_path, whole_folder):
 
 
 def test_a_writable_mount_of_the_compiled_programs(miraged, site):
-    box = site.start(mounts=[mount(CACHE_DIR, "/x", "rw")])
+    host_run = site.folder / "run"  # The site's own /run hides the host's.
+    host_run.mkdir()
+    with open(f"/proc/{site.enter[-1]}/ns/mnt") as namespace:
+        tree = linux.clone_mount(str(CACHE_DIR))
+        visit.among_mounts(namespace.fileno(), lambda: linux.attach_mount(tree, str(host_run)))
+    box = site.start(mounts=[mount(host_run, "/x", "rw")])
     assert "holds code for the kernel" in refused(miraged, box)
 
 

@@ -1,7 +1,10 @@
 """With no daemon up: one is started, shared, and gone again, and nothing is left behind."""
 
+import shutil
 import signal
+import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -126,6 +129,32 @@ def test_no_sandbox_can_write_the_compiled_programs(instance):
     for source in (CACHE_DIR, CACHE_DIR.parent):
         run = instance.run("true", "--mount", f"{source}:/x:rw")
         assert (run.code, "holds code for the kernel" in run.stderr) == (125, True)
+
+
+def test_a_service_that_failed_leaves_a_transient_daemon_alone_until_its_settings_change(instance):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = "--metrics", f"127.0.0.1:{taken.getsockname()[1]}"
+        assert "in use" in instance.cli("daemon", *flags).stderr
+        instance.create("box")
+        transient = instance.daemon_pid()
+        assert "keeps its place" in instance.cli("daemon", *flags).stderr
+        assert instance.daemon_pid() == transient
+    assert list(instance.start().ps()) == ["box"]
+
+
+def test_a_daemon_whose_state_is_deleted_ends_its_sandboxes_and_stops(instance):
+    with (instance.folder / "log").open("w+") as log:
+        daemon = instance.popen("daemon", stderr=log)
+        until(lambda: instance.daemon_pid() == daemon.pid)
+        instance.create("box")
+        cgroups = cgroups_of(instance)
+        daemon.send_signal(signal.SIGSTOP)
+        shutil.rmtree(instance.state)
+        daemon.send_signal(signal.SIGCONT)
+        assert daemon.wait(20) == 1
+    said = Path(log.name).read_text()
+    assert "was moved or deleted" in said and "Traceback" not in said, said
+    assert len(cgroups) == 3 and leftovers(instance, cgroups) == []
 
 
 def test_doctor_passes_this_host(instance):

@@ -10,6 +10,7 @@ from miraged.evidence.records import Exec, Exit, Socket, Suppressed
 from miraged.kernel import enforcer as enforcement
 from miraged.kernel import layout
 from miraged.kernel.layout import Rule
+from miraged.policy import addresses
 from miraged.policy.model import Policy
 
 TCP, UDP = socket.IPPROTO_TCP, socket.IPPROTO_UDP
@@ -98,9 +99,9 @@ def test_the_gates_hook_refuses_a_local_address_until_a_policy_pins_it(hooked):
     with listen("tcp", "127.0.0.9") as server:
         port = server.getsockname()[1]
         pinned = Policy(version=1, hosts={"a.example.test": "127.0.0.9"})
-        gate.enforced.set_rules(gate_guard.rules([pinned], [], None))
+        gate.enforced.set_rules(gate_guard.rules(set(addresses.pinned(pinned)), [], None))
         assert (send(gate, "connect", "127.0.0.9", port), heard(server)) == ("", b"hello")
-        gate.enforced.set_rules(gate_guard.rules([], [], None))
+        gate.enforced.set_rules(gate_guard.rules(set(), [], None))
         for spelling in ("127.0.0.9", "::ffff:127.0.0.9", "0.0.0.0", "::1"):
             assert send(gate, "connect", spelling, port) == "PermissionError"
         assert heard(server) is None
