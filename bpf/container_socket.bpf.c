@@ -184,19 +184,3 @@ int miraged_seemsg6(struct bpf_sock_addr *ctx)
 {
 	return see_call(ctx, KIND_SENDMSG, true);
 }
-
-/* On a watched cgroup, both ways: only a socket of an enrolled container moves a packet. */
-int miraged_hold(struct __sk_buff *skb)
-{
-	for (int level = 1; level <= MAX_CGROUP_LEVEL; level++) {
-		u64 id = bpf_skb_ancestor_cgroup_id(skb, level);
-		struct zone *zone;
-
-		if (!id)
-			break;
-		zone = zones.lookup(&id);
-		if (zone && !(zone->flags & ZONE_OBSERVED))
-			return SOCKET_PASS;
-	}
-	return SOCKET_REFUSE;
-}

@@ -65,6 +65,7 @@ class Container:
         self.enforced = kit.enforcer.add(self.cgroup.id, "workload", flags, sink)
         self.init = self._hold(os.eventfd(0))  # Readable once the container has no process.
         self.link: network.Link
+        self.leaving = False  # It is about to be detached.
         self._kit = kit
         self._hooks = kit.hooks[saved.mode]
         self._policy = Policy(version=1)

@@ -8,11 +8,12 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from miraged.containers import group, interfaces, survey
+from miraged.containers import group, interfaces, pause, survey
 from miraged.containers.kit import Kit
 from miraged.errors import MiragedError
 from miraged.kernel import programs, tc
 from miraged.kernel.hooks import INGRESS, Filters
+from miraged.kernel.layout import MAX_CGROUP_LEVEL
 
 _BAR = tc.HANDLE + 1
 
@@ -42,6 +43,8 @@ class Watches:
         self._placed = _Placed()
         self._hooked: dict[str, int] = {}  # The id of each cgroup that this daemon has hooked.
         self._held: set[str] = set()
+        self._enrolled: set[str] = set()
+        self._pause = pause.Pause(state_dir)
         self._peers: dict[tuple[int, int], list[int]] = {}  # By namespace and number of links.
         with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
             self._placed = msgspec.json.decode(self._file.read_bytes(), type=_Placed)
@@ -55,18 +58,31 @@ class Watches:
         for name in wanted - self._hooked.keys():
             if survey.holds_miraged(group.path_of(name)):
                 raise MiragedError(f"cannot watch {name}: miraged itself is in it")
-        for name in self.names - wanted:
+            if len(Path(name.strip("/")).parts) > MAX_CGROUP_LEVEL:
+                raise MiragedError(
+                    f"cannot watch {name}: it is over {MAX_CGROUP_LEVEL} levels deep"
+                )
+        lifted = self.names - wanted
+        for name in lifted:
             with group.unless_removed(), _opened(name) as cgroup:
                 kit.hold.remove(cgroup)
             self._hooked.pop(name, None)
         self._save(_Placed(names=wanted, barred=self._placed.barred))
         missing = [name for name in sorted(wanted) if not self._hook(kit, name)]
+        self._pause.cover(kit, self._hooked.values())
+        released = lifted | set(filter(self._covers, enrolled - self._enrolled))
+        paused = {pid for name in released for pid in group.members(group.path_of(name))}
         strays = dict(self._strays(enrolled))
         for name in strays.keys() - self._held:  # It sees only silence, so say why.
             log.info("has no network until it is attached", cgroup=ascii(name))
-        self._held = set(strays)
-        self._bar(kit, [pid for pids in strays.values() for pid in pids])
+        self._held, self._enrolled = set(strays), enrolled
+        held = [pid for pids in strays.values() for pid in pids]
+        self._bar(kit, held)
+        pause.resume(paused - set(map(int, held)))
         return [f"the watch on {name}" for name in missing]
+
+    def _covers(self, name: str) -> bool:
+        return any(group.path_of(name).is_relative_to(group.path_of(top)) for top in self.names)
 
     def _save(self, placed: _Placed) -> None:
         if placed != self._placed:
@@ -108,6 +124,7 @@ class Watches:
         ours = kit.ids[programs.SENT_FILTER]
         with contextlib.closing(Filters()) as filters:
             new = {peer for peer in wanted if not filters.is_first(peer, INGRESS, ours)}
+        new |= wanted - self._placed.barred  # What runs first may be a fence that is about to go.
         if not new and wanted == self._placed.barred:
             return
         for peer in self._placed.barred - wanted:

@@ -66,7 +66,7 @@ async def attach(supervisor: Supervisor, request: control.Attach, pidfd: int) ->
         _start_record(supervisor, sandbox, present), user=found.user, mounts=found.mounts
     )
     await _start(supervisor, sandbox, start)
-    await supervisor.tend_cgroups()  # A watch may have barred its link.
+    await supervisor.tend_cgroups()  # A watch may have paused it, and barred its link.
     return sandbox
 
 
@@ -83,8 +83,10 @@ async def observe(supervisor: Supervisor, name: str, cgroup: Path) -> None:
 async def detach(supervisor: Supervisor, name: str) -> control.Ended:
     sandbox = supervisor.find(name)
     sandbox.refuse_if_observed()
-    if not sandbox.attached:
+    if not isinstance(sandbox.zone, Container):
         raise MiragedError(f"miraged built {name}, so it cannot be detached; `kill` ends it")
+    sandbox.zone.leaving = True
+    await supervisor.tend_cgroups()  # A watch must bar its link before its own filters go.
     await sandbox.thaw("operator")
     ended = await supervisor.end(sandbox, "detached")
     await supervisor.tend_cgroups()

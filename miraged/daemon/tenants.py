@@ -9,6 +9,7 @@ from pathlib import Path
 import structlog
 
 from miraged.containers import group, survey
+from miraged.containers.container import Container
 from miraged.containers.watch import Watches
 from miraged.daemon import attaching
 from miraged.daemon.responses import Responses
@@ -63,9 +64,9 @@ class Tenants:
     async def _watch(self, wanted: set[str]) -> None:
         kit = await self._host.container_kit()
         enrolled = {
-            box.saved.container.cgroup
+            box.zone.saved.cgroup
             for box in self._supervisor.running
-            if box.saved.container and not box.observed
+            if isinstance(box.zone, Container) and not (box.observed or box.zone.leaving)
         }
         if missing := await asyncio.to_thread(self._watches.keep, kit, wanted, enrolled):
             self._responses.tell_operator("hook.missing", {"hooks": ", ".join(missing)})

@@ -38,7 +38,11 @@ TICK = "miraged_tick"
 SENSOR_TRACEPOINTS = {"miraged_switch": b"sched_switch", "miraged_glance": b"hrtimer_expire_entry"}
 
 # So are the programs for other people's containers, which use the maps above as well as these.
-CONTAINER_SOURCES = [*_HEADERS, "container.h", "container_socket.bpf.c", "container_veth.bpf.c"]
+CONTAINER_SOURCES = [
+    *_HEADERS,
+    "container.h",
+    *(f"container_{part}.bpf.c" for part in ("socket", "veth", "watch")),
+]
 CONTAINER_HOOKS = {
     "miraged_ccreate": (_CGROUP_SOCK, 2),
     "miraged_cconn4": (_CGROUP_SOCK_ADDR, 10),
@@ -58,13 +62,14 @@ AUDIT_HOOKS = {
     "miraged_seemsg4": (_CGROUP_SOCK_ADDR, 14),
     "miraged_seemsg6": (_CGROUP_SOCK_ADDR, 15),
 }
-HOLD = "miraged_hold"
+HOLD, PAUSE = "miraged_hold", "miraged_pause"
 SENT_FILTER, RECEIVE_FILTER, LOOPBACK_FILTER = "miraged_sent", "miraged_receive", "miraged_lo"
 
 _CONTAINER_PROGRAMS = {
     **CONTAINER_HOOKS,
     **AUDIT_HOOKS,
     HOLD: (_CGROUP_SKB, 0),
+    PAUSE: (_RAW_TRACEPOINT, 0),
     **dict.fromkeys((SENT_FILTER, RECEIVE_FILTER, LOOPBACK_FILTER), (_SCHED_CLS, 0)),
 }
 

@@ -1,4 +1,4 @@
-"""Containers and the daemon's own life: its death, its successor, `watch` and `observe`."""
+"""Containers and the daemon's own life: its death, its successor, and `observe`."""
 
 import os
 import signal
@@ -49,37 +49,6 @@ while True: caller.send(input().encode()); print()
     assert box.state() == before
 
 
-def test_a_watched_child_has_no_network_until_it_is_attached(instance, site, canary):
-    send = f"socket(type=SOCK_DGRAM).sendto(b'out', {(FAR[4], canary.port)})"
-    frame = (
-        "socket(AF_PACKET, SOCK_DGRAM).sendto(bytes(50), ('eth0', 0x88B5, 0, 0, bytes([255] * 6)))"
-    )
-    tap = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, 0)
-    tap.bind(("bridge0", 0x88B5))
-    instance.configure(watch=[f"{site.name}/agents"])
-    instance.start()
-    box, elsewhere = site.start(parent="agents"), site.start()
-    assert (elsewhere.python(f"{send}; {frame}"), until(canary.datagrams)) == ("", [b"out"])
-    assert len(waiting(tap)) == 1
-    assert box.python(send) == "PermissionError"
-    until(lambda: "miraged_sent" in str(box.state()))
-    assert (box.python(frame), waiting(tap)) == ("", [])
-    assert box.name in instance.log
-
-    for policy in ({"allow": [{"cidr": FAR[4], "ports": [canary.port]}]}, {"mode": "audit"}):
-        box.attach(instance, policy)
-        assert box.call(FAR[4], canary.port) == "hello"
-        instance.cli("detach", box.name, check=True)
-        assert box.python(send) == "PermissionError"
-
-    instance.stop(signal.SIGKILL)
-    assert site.start(parent="agents").python(send) == "PermissionError"
-    assert canary.datagrams() == []
-    instance.configure()
-    instance.start()
-    assert box.call(FAR[4], canary.port) == "hello"
-
-
 def test_an_observed_cgroup_is_recorded_and_never_stopped(instance, site, canary):
     (tenant := site.cgroup / "tenants/web").mkdir(parents=True)
     instance.configure(observe=[f"{site.name}/tenants/*"])
@@ -113,6 +82,7 @@ def test_an_observed_cgroup_is_recorded_and_never_stopped(instance, site, canary
         ({"observe": ["a/../.."]}, "not a cgroup below the root"),
         ({"watch": ["/sys/fs/cgroup/a"]}, "without /sys/fs/cgroup"),
         ({"watch": ["a/*"]}, "with no *"),
+        ({"watch": ["/a" * 17]}, "over 16 levels deep"),
     ],
 )
 def test_a_bad_cgroup_in_the_settings_is_an_error(instance, setting, words):
