@@ -19,6 +19,10 @@ _ADVICE = {
     "back. Find what did, then thaw. Traffic in between passed one layer fewer.",
     "mount.": "The host replaced a guarded file in a writable mount, and the sandbox could write "
     "to the new one for a moment. Read that file before git next does, once the run has ended.",
+    "mount.disarmed": "The sandbox left git settings or hooks in a writable mount that the host's "
+    "git would have run. They have been renamed. Read each before you put it back.",
+    "mount.unchecked": "A writable mount could not be searched for git settings and hooks that the "
+    "sandbox left. Look for new repositories in it before you run git there.",
     "probing": "The sandbox was denied many different destinations in a short time. Nothing got "
     "through. Read its denials: a scan calls for a kill, an honest tool for a rule or `quiet`.",
     "proxy.": "The package proxy lied or fetched unasked, and has been replaced, with an empty "

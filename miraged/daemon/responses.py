@@ -1,6 +1,7 @@
 """What is done about a finding. A response hits the culprit only."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 
 from miraged.daemon.alerting import Alerting
@@ -12,7 +13,7 @@ from miraged.daemon.tasks import background
 from miraged.detect.findings import Finding
 from miraged.evidence.records import Alert, Severity
 from miraged.gate import messages as m
-from miraged.text import printable
+from miraged.text import printable, text
 
 Figures = Mapping[str, str | int | float]
 
@@ -49,6 +50,15 @@ class Responses:
             alert = _alert(printable(found.rule), found.severity, sandbox.name, found.figures)
             alert.statistical = message.statistical
             self.act(alert, [sandbox])
+
+    def on_disarmed(self, sandbox: Sandbox, moved: list[str], faults: list[str]) -> None:
+        for rule, found in (("mount.disarmed", moved), ("mount.unchecked", faults)):
+            if found:
+                figures: Figures = {
+                    "count": len(found),
+                    "which": text(os.fsencode(", ".join(found))),
+                }
+                self.on_sandbox(sandbox, rule, "warning", figures)
 
     def tell_operator(self, rule: str, figures: Figures, culprit: str = HOST) -> None:
         """A warning that is in no run's log, and stops nothing."""

@@ -35,6 +35,8 @@ def serve(
 ) -> None:
     """The caller holds the state folder's lock. With a `first` caller, the daemon is transient."""
     logs.configure("supervisor")
+    if first:
+        systemd.disown()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
     host = Host(state_dir, read_config)
@@ -52,6 +54,7 @@ async def _serve(host: Host, first: socket.socket | None) -> None:
     loop.add_signal_handler(signal.SIGHUP, lambda: None)
     supervisor = Supervisor(host)
     responses = Responses(supervisor)
+    supervisor.on_disarmed = responses.on_disarmed
     vigil = Vigil(supervisor, responses)
     rounds = Rounds(supervisor, responses, vigil)
     rounds.on_homeless = stopping.set

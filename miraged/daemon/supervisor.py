@@ -25,6 +25,7 @@ from miraged.evidence.records import Decision, End, Information, Proof
 from miraged.gate import authority
 from miraged.policy import model
 from miraged.zones import limits
+from miraged.zones.disarm import disarm
 
 log = structlog.get_logger()
 
@@ -40,6 +41,7 @@ class Supervisor:
         self.tend_cgroups: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0)
         self.attaching = asyncio.Lock()  # Held to enrol a cgroup, so that no two overlap.
         self.on_unguarded: Callable[[Sandbox, str], None] = lambda *_: None
+        self.on_disarmed: Callable[[Sandbox, list[str], list[str]], None] = lambda *_: None
         self._numbers = itertools.count(1)
 
     @property
@@ -241,6 +243,8 @@ class Supervisor:
         if zone:
             await zone.destroy()
             sandbox.close_span(zone.enforced)
+        for mount in sandbox.saved.zone.writable if sandbox.saved.zone else ():
+            self.on_disarmed(sandbox, *await asyncio.to_thread(disarm, mount))
 
     async def _conclude(self, sandbox: Sandbox, cause: str, exit_code: int | None) -> control.Ended:
         recorder, run, logged = self.host.recorder, sandbox.log, sandbox.logged

@@ -17,6 +17,12 @@ def _notify(*lines: str) -> None:
             sock.sendto("\n".join(lines).encode(), socket.MSG_DONTWAIT, target)
 
 
+def disown() -> None:
+    """For a daemon that a caller started: the caller's service is not ready or stopping with it."""
+    for name in ("NOTIFY_SOCKET", "WATCHDOG_USEC"):
+        os.environ.pop(name, None)
+
+
 @contextlib.contextmanager
 def serving() -> Iterator[None]:
     """Ready on entry, stopping on exit. In between, the event loop feeds the watchdog."""

@@ -64,7 +64,7 @@ def build(request: Build, caller: Channel, cgroup: int, netns: int) -> None:
     fork(start, caller, cgroup=cgroup)
     os.close(info_end)
     os.close(errors_end)
-    caller.send(Built(_await_init(info, errors)))
+    caller.send(Built(_await_init(info, errors), stage.writable))
 
 
 def _await_init(info: int, errors: int) -> int:

@@ -23,7 +23,7 @@ _NAMED_IN_CONFIG = re.compile(
 _GIT_CONTROLS = ("config", "config.worktree", "hooks", "commondir")
 # git takes its hooks and configuration from wherever `commondir` points, and only a file that
 # exists can be made read-only. So for the length of the run there is one that points nowhere else.
-_PLACEHOLDER = b"./././.\n"
+PLACEHOLDER = b"./././.\n"
 
 
 class Guards:
@@ -38,9 +38,8 @@ class Guards:
     def survey(self, folder: str) -> None:
         """`folder` is a plain view of the mount's source."""
         with rooted_at(folder):
-            for parent, entries in _walk():
-                names = {entry.name for entry in entries}
-                if _is_git_folder(parent, names):
+            for parent, entries in walk():
+                if is_git_folder(parent, entries):
                     self._git_folder(parent)
                 for entry in entries:
                     self._entry(entry)
@@ -77,24 +76,31 @@ class Guards:
             self._hold(git / "commondir", _placeholder(git / "commondir"))
             for missing in _make_controls(git):
                 os.lchown(missing, owner.st_uid, owner.st_gid)
-        controls = [*(git / name for name in _GIT_CONTROLS), *_named_in_config(git, self._source)]
-        for control in filter(os.path.lexists, controls):
-            path = control.parent.resolve() / control.name
+        for path in controls(git, self._source):
             self.read_only.add(path)
             # A hook is often a link to a script in the work tree.
             links = [path, *path.iterdir()] if path.is_dir() else [path]
             self.read_only |= {p.resolve() for p in links if p.is_symlink() and p.exists()}
 
 
-def _is_git_folder(folder: Path, names: set[str]) -> bool:
+def controls(git: Path, source: str) -> Iterator[Path]:
+    """The files and folders that say what git runs. A link on the way to one stands for it."""
+    for named in [*(git / name for name in _GIT_CONTROLS), *_named_in_config(git, source)]:
+        path = Path(os.path.normpath(next(filter(os.path.islink, named.parents[::-1]), named)))
+        if path.name and os.path.lexists(path):
+            yield path
+
+
+def is_git_folder(folder: Path, entries: list[os.DirEntry[str]]) -> bool:
     """First by what a guarded repository cannot lose, so that no agent can disguise one."""
+    names = {entry.name.casefold() for entry in entries}  # Some file systems ignore case.
     if folder.name == ".git":
-        return bool(names & {"HEAD", "config"})
+        return bool(names & {"head", "config"})
     if {"config", "hooks"} <= names and b"repositoryformatversion" in users.read(
         f"{folder}/config"
     ):
         return True
-    return "HEAD" in names and ("commondir" in names or {"objects", "refs"} <= names)
+    return "head" in names and ("commondir" in names or {"objects", "refs"} <= names)
 
 
 def _named_in_config(git: Path, source: str) -> Iterator[Path]:
@@ -118,7 +124,7 @@ def is_privileged(path: str, mode: int) -> bool:
     return False
 
 
-def _walk() -> Iterator[tuple[Path, list[os.DirEntry[str]]]]:
+def walk() -> Iterator[tuple[Path, list[os.DirEntry[str]]]]:
     folders = ["/"]
     while folders:
         folder = folders.pop()
@@ -143,7 +149,7 @@ def _make_controls(git: Path) -> Iterator[Path]:
 
 
 def _is_placeholder(path: Path) -> bool:
-    return users.read(str(path)) == _PLACEHOLDER
+    return users.read(str(path)) == PLACEHOLDER
 
 
 def _placeholder(path: Path) -> int:
@@ -152,7 +158,7 @@ def _placeholder(path: Path) -> int:
         if not os.path.lexists(path):
             draft = path.with_name(f"commondir.{os.getpid()}")  # git must never see it empty.
             with draft.open("xb") as file:
-                file.write(_PLACEHOLDER)
+                file.write(PLACEHOLDER)
             with contextlib.suppress(FileExistsError):
                 os.link(draft, path)
             draft.unlink()

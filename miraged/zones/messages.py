@@ -45,8 +45,17 @@ class Holding(Message):
     path: str
 
 
+class Guarded(msgspec.Struct):
+    """A folder that is mounted writable, and the paths within it that are read-only."""
+
+    source: str
+    inode: int
+    paths: list[bytes]
+
+
 class Built(Message):
     init: int
+    writable: list[Guarded] = []
 
 
 class Enter(Message):

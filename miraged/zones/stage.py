@@ -16,7 +16,7 @@ from miraged.evidence.records import Mount
 from miraged.kernel import linux
 from miraged.zones import disk, furnish, guards, users
 from miraged.zones.forking import rooted_at
-from miraged.zones.messages import Build
+from miraged.zones.messages import Build, Guarded
 
 DEVICES = ["null", "zero", "full", "random", "urandom", "tty"]
 
@@ -43,6 +43,7 @@ class Stage:
         self._blank = self._new(folder=False)
         self.root = self._new()
         self.binds: list[tuple[str, str]] = []
+        self.writable: list[Guarded] = []
         self._make_root(userns)
         for name in DEVICES:  # Even the host's /dev/null can be locked.
             node = self._base / name
@@ -125,4 +126,6 @@ class Stage:
                 if path.is_relative_to(source):
                     guard.read_only.add("/" / path.relative_to(source))
             guard.apply(view, self._blank)
+            paths = [bytes(path) for path in guard.read_only if path.name]
+            self.writable.append(Guarded(mount.source, found.st_ino, paths))
         return view

@@ -17,7 +17,7 @@ from miraged.wire import Message, close_all
 from miraged.wire_async import AsyncChannel
 from miraged.zones import guards, network
 from miraged.zones.claims import Claim
-from miraged.zones.messages import Build, Built, Enter, Failed, Holding, Program, Root
+from miraged.zones.messages import Build, Built, Enter, Failed, Guarded, Holding, Program, Root
 from miraged.zones.reguard import Reguard
 
 Launch = Callable[[Message, Sequence[int]], None]
@@ -34,6 +34,7 @@ class SavedZone(msgspec.Struct):
     guard_set_id: bool
     placeholders: list[str]
     guarded: list[bytes] = []  # Its read-only mount points.
+    writable: list[Guarded] = []
 
 
 class Zone:
@@ -135,8 +136,8 @@ class Zone:
                     case Holding(path):
                         self.saved.placeholders.append(path)
                         self._held.callback(guards.release, path, fds.pop())
-                    case Built(init):
-                        self.saved.init = init
+                    case Built(init, writable):
+                        self.saved.init, self.saved.writable = init, writable
                     case Failed(why):
                         raise MiragedError(why)
                 close_all(fds)

@@ -38,6 +38,15 @@ def test_the_daemon_reports_each_change_of_state(listener, tmp_path):
     assert said == ["READY", "WATCHDOG", "RELOADING", "READY", "STOPPING"]
 
 
+def test_a_daemon_that_run_starts_does_not_speak_for_the_callers_service(listener, tmp_path):
+    host = Instance(tmp_path)
+    host.env["NOTIFY_SOCKET"] = listener.getsockname()
+    assert host.run("true").code == 0
+    listener.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        listener.recv(99)
+
+
 def test_a_value_cannot_forge_a_journal_field(listener, monkeypatch):
     monkeypatch.setattr(logs, "JOURNAL", listener.getsockname())
     entry = {"level": "warning", "event": "alert", "culprit": "a\nPRIORITY=0\x1b[2J"}
