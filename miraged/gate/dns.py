@@ -30,7 +30,7 @@ _TYPES |= {28: "AAAA", 33: "SRV", 64: "SVCB", 65: "HTTPS", 252: "AXFR", 255: "AN
 
 def question(query: bytes) -> tuple[list[bytes], int, int, int]:
     """The labels, type and class of a query's one question, and where it ends."""
-    if len(query) > _HEADER.size:
+    if _HEADER.size < len(query) <= _MAX_QUERY:
         _, flags, questions, *_ = _HEADER.unpack_from(query)
         labels, at = [], _HEADER.size
         while at < min(len(query), _HEADER.size + _MAX_NAME) and query[at] <= _MAX_LABEL:
@@ -101,7 +101,7 @@ class Datagrams:
         with suppress(OSError):  # Nothing is left to read, or the asker has gone.
             while turns.left > 0:
                 began = perf_counter()
-                query, asker = self._sock.recvfrom(_MAX_QUERY)
+                query, asker = self._sock.recvfrom(_MAX_QUERY + 1)
                 self._sock.sendto(answer(self._sandbox, query, "udp", asker[1]), asker)
                 turns.left -= perf_counter() - began
             self._loop.remove_reader(self._sock.fileno())
@@ -119,7 +119,7 @@ class Queries(Stage):
         connection = self.connection
         data = connection.buffer
         end = 2 + int.from_bytes(data[:2])
-        if end > _MAX_QUERY:
+        if end > 2 + _MAX_QUERY:
             self.ended()
         elif len(data) >= end and not connection.blocked:
             reply = answer(self._sandbox, data[2:end], "tcp", connection.source_port)

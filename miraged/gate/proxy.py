@@ -178,6 +178,10 @@ class ProxyZone:
 
     def _greet(self, connection: Connection) -> None:
         if len(self.listener.connections) > MAX_PROXY_CONNECTIONS:
+            record = Http(zone="proxy", verdict="deny", method="", url="")
+            record.reason = "too_many_connections"
+            for member in self.members:
+                member.reporter.deny(record)
             connection.abort()
         else:
             _Requests(connection, self)
