@@ -16,7 +16,8 @@ from miraged.daemon.tpm import Tpm
 from miraged.daemon.witness_peer import AnchorError, Courier, Peer
 from miraged.errors import MiragedError, describe
 from miraged.evidence.entries import Quote
-from miraged.evidence.note import Note, Signature, checkpoint_in
+from miraged.evidence.keyring import MAX_KEYS
+from miraged.evidence.note import MAX_SIGNATURES, Note, Signature, checkpoint_in
 from miraged.evidence.records import Severity
 from miraged.evidence.settings import TpmSettings, WitnessSettings
 from miraged.evidence.store import Store
@@ -26,6 +27,8 @@ WAIT_SECONDS = 5
 OUTAGE_WAIT_SECONDS = 1  # Once a wait has failed, and until a round succeeds.
 PATIENCE_SECONDS = 0.5  # For a witness that the quorum can do without.
 RETRY_SECONDS = 0.5
+
+MAX_WITNESSES = MAX_SIGNATURES - MAX_KEYS  # With more, no verifier could read a checkpoint.
 
 OnAlert = Callable[[str, Severity, dict[str, str | int | float]], object]
 _Answer = Signature | Quote
@@ -72,6 +75,8 @@ class Witnessing:
         on_alert: OnAlert,
     ) -> None:
         servers = witnesses.servers
+        if len(servers) > MAX_WITNESSES:
+            raise MiragedError(f"witnesses: list at most {MAX_WITNESSES} servers")
         self._store, self._freeze_after = store, witnesses.freeze_after
         self._courier = Courier(uid, [server.url for server in servers])
         self._peers = [

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from miraged.errors import MiragedError
 from miraged.evidence import files
-from miraged.evidence.note import KEY_NAME, EvidenceError, b64, unb64
+from miraged.evidence.note import KEY_NAME, MAX_SIGNATURES, EvidenceError, b64, unb64
 from miraged.evidence.signatures import LOG, Signer
 
 MAX_NAME = 200
+MAX_KEYS = MAX_SIGNATURES // 2  # The rest of a checkpoint's signatures are for witnesses.
 
 
 @contextmanager
@@ -78,6 +79,8 @@ class Keyring:
 
     def rotate(self) -> None:
         with locked(self._folder):
+            if len(self._private()) >= MAX_KEYS:
+                raise MiragedError(f"{MAX_KEYS} keys sign already; run `miraged keys retire` first")
             self._add(self.origin)
             self._load()
 
