@@ -31,7 +31,9 @@ def _climbs_out(path: str) -> bool:
 def _entries(layer: Path) -> Iterator[tarfile.TarInfo]:
     try:
         with tarfile.open(layer) as archive:
-            yield from archive
+            for entry in archive:
+                archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
+                yield entry
     except DAMAGE as error:
         reason = str(error).partition("\n")[0].rstrip(":")
         raise MiragedError(f"the layer {layer.name[:12]} is damaged: {reason}") from None
