@@ -114,7 +114,7 @@ class Credentials(_Part, kw_only=True):
             if not self.file or not self.file.isprintable():
                 raise ValueError("give the path of the file that holds the secret")
         with at("header"):
-            _require("[a-z0-9_-]{1,64}", self.header, "a header's name")
+            _require("[a-z0-9_-]{1,64}", self.header, "a header's name of up to 64 characters")
             if self.header in _GATE_HEADERS:
                 raise ValueError(f"the gate writes {self.header} itself")
         with at("username"):
@@ -191,7 +191,7 @@ class Allow(_Part, kw_only=True):
             self.methods = list(dict.fromkeys(method.upper() for method in self.methods))
         for method in self.methods or ():
             with at("methods"):
-                _require("[A-Z][A-Z-]{0,31}", method, "a method")
+                _require("[A-Z][A-Z-]{0,31}", method, "a method of up to 32 letters")
                 if method in ("CONNECT", "TRACE"):
                     raise ValueError(f"{method} is never forwarded")
         for key in self.query:
@@ -282,7 +282,8 @@ class Policy(_Part, kw_only=True, omit_defaults=False):
 
     def __post_init__(self) -> None:
         with at("group"):
-            _require("([A-Za-z0-9][A-Za-z0-9_.-]{0,62})?", self.group, "a name like team-a")
+            what = "a name like team-a, of up to 63 characters"
+            _require("([A-Za-z0-9][A-Za-z0-9_.-]{0,62})?", self.group, what)
             if self.group and self.proxy == "none":
                 raise ValueError("a group shares a proxy, and this policy has none")
         for index, name in enumerate(self.quiet):

@@ -99,7 +99,7 @@ def parse_host(raw: bytes, wildcard: bool = False) -> str:
     raise MalformedError(
         "bad_host",
         f"the host is neither an address nor a name of at most {MAX_HOST} ASCII letters, digits, "
-        "hyphens and dots",
+        "hyphens and dots, with at most 63 between dots",
     )
 
 
