@@ -12,6 +12,9 @@
 # The most that one run may log. Past this, the run is frozen.
 #log_size: 4 GiB
 
+# How many of a sandbox's kernel denials a second are itemised. The rest are counted.
+#denial_rate: 100
+
 # Finished runs are deleted, oldest first, past either bound. The ledger records each deletion.
 #retention:
 #  days: 180

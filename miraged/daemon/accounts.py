@@ -2,6 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
+from typing import cast
 
 import msgspec
 
@@ -9,6 +12,11 @@ from miraged.evidence import records as r
 from miraged.kernel.layout import KernelCounts
 
 _PACKETS, _BYTES, _SUPPRESSED = "+packets", "+bytes", "+suppressed"  # No reason starts with +.
+
+# Decisions that agree in these are counted together. Only what lasts has a stage.
+_FIELDS = "zone", "verdict", "reason", "quiet", "probe"
+_LIKENESS = dict.fromkeys((r.Socket, r.Packet, r.Dns), attrgetter(*_FIELDS))
+_LIKENESS |= dict.fromkeys((r.Http, r.Tunnel), attrgetter(*_FIELDS, "stage"))
 
 
 def _flatten(counts: KernelCounts) -> Counter[str]:
@@ -53,34 +61,41 @@ class Logged:
 
     def add(self, records: Iterable[r.Record], totals: Totals) -> list[r.Decision]:
         """Returns what the agent or its proxy was refused, or would have been, unless quietly."""
-        refused = []
-        for record in records:
-            if isinstance(record, r.Decision):
-                if getattr(record, "stage", "") != "close":
-                    self._decision(record, totals)
-                    if record.verdict != "allow" and not record.quiet and not record.probe:
-                        refused.append(record)
-            elif isinstance(record, r.Suppressed):
-                totals.suppressed[record.layer] += record.count
-                self.requests["deny"] += record.count * (record.layer == "gate")
-                self.kernel[record.zone].suppressed += record.count * (record.layer == "kernel")
-            elif isinstance(record, r.Lost):
-                totals.lost += record.count
-                self.kernel[record.zone].lost += record.count
-            elif isinstance(record, r.Alert) and record.severity != "notice":
-                self.alerts.add(record.id)
+        refused: list[r.Decision] = []
+        for kind, stretch in groupby(records, type):
+            if kind in _LIKENESS:
+                for _, alike in groupby(stretch, _LIKENESS[kind]):
+                    refused += self._decisions(cast("list[r.Decision]", list(alike)), totals)
+            else:
+                for record in stretch:
+                    self._other(record, totals)
         return refused
 
-    def _decision(self, record: r.Decision, totals: Totals) -> None:
+    def _decisions(self, alike: list[r.Decision], totals: Totals) -> list[r.Decision]:
+        record, count = alike[0], len(alike)
+        if getattr(record, "stage", "") == "close":
+            return []
         kind, zone, verdict = str(record.__struct_config__.tag), record.zone, record.verdict
         if kind in ("socket", "packet"):
-            self.kernel[zone].reported += verdict != "allow"
+            self.kernel[zone].reported += count * (verdict != "allow")
         else:
-            self.requests[verdict] += 1
+            self.requests[verdict] += count
         if not record.probe:
-            totals.decisions[kind, zone, verdict, record.reason] += 1
+            totals.decisions[kind, zone, verdict, record.reason] += count
         if record.probe or (zone == "proxy" and verdict == "allow"):
-            self._unasked[verdict] += 1
+            self._unasked[verdict] += count
+        return [] if verdict == "allow" or record.quiet or record.probe else alike
+
+    def _other(self, record: r.Record, totals: Totals) -> None:
+        if isinstance(record, r.Suppressed):
+            totals.suppressed[record.layer] += record.count
+            self.requests["deny"] += record.count * (record.layer == "gate")
+            self.kernel[record.zone].suppressed += record.count * (record.layer == "kernel")
+        elif isinstance(record, r.Lost):
+            totals.lost += record.count
+            self.kernel[record.zone].lost += record.count
+        elif isinstance(record, r.Alert) and record.severity != "notice":
+            self.alerts.add(record.id)
 
     @property
     def allowed(self) -> int:

@@ -1,9 +1,12 @@
 """The daemon's settings."""
 
 import os
+import re
 import ssl
+from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path, PurePosixPath
+from typing import Annotated
 
 import msgspec
 
@@ -11,13 +14,18 @@ from miraged import yamlfile
 from miraged.detect.settings import DetectionSettings
 from miraged.errors import MiragedError
 from miraged.evidence.records import Severity
-from miraged.evidence.settings import RetentionSettings, TpmSettings, WitnessSettings
+from miraged.evidence.settings import (
+    DENIALS_A_SECOND,
+    RetentionSettings,
+    TpmSettings,
+    WitnessSettings,
+)
 from miraged.fleet.settings import BrokerSettings
 from miraged.policy import normal
-from miraged.schema import Size, at
+from miraged.schema import Size, at, parse_listen_address
 
 DEFAULT_PATH = Path("/etc/miraged/config.yaml")
-RELOADABLE = ("watch", "observe", "cache_size", "log_size", "webhook", "retention")
+RELOADABLE = ("watch", "observe", "cache_size", "log_size", "denial_rate", "webhook", "retention")
 
 _SEVERITIES = ("notice", "warning", "critical")
 
@@ -35,17 +43,12 @@ class Webhook(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         return _SEVERITIES.index(severity) >= _SEVERITIES.index(self.severity)
 
     def token(self) -> str:
-        return Path(self.token_file).read_text("utf-8-sig").strip() if self.token_file else ""
-
-
-def _listen_address(text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
-    try:
-        if 0 < int(port) < 1 << 16:
-            return str(ip_address(host.strip("[]").replace("localhost", "127.0.0.1"))), int(port)
-    except ValueError:
-        pass
-    raise ValueError(f"{text!r} is not ADDR:PORT, such as 127.0.0.1:9477")
+        if not self.token_file:
+            return ""
+        token = Path(self.token_file).read_text("utf-8-sig", "replace").strip()
+        if not re.fullmatch("[ -~]*", token):  # Or http.client's refusal would quote it.
+            raise ValueError(f"{self.token_file} does not hold a token, in ASCII on one line")
+        return token
 
 
 def _cgroups(key: str, names: list[str]) -> list[str]:
@@ -68,6 +71,7 @@ class Config(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     outbound_proxy: str = ""
     cache_size: Size = 10 << 30
     log_size: Size = 4 << 30
+    denial_rate: Annotated[int, msgspec.Meta(ge=1, le=10**9)] = DENIALS_A_SECOND
     metrics: str = ""
     watch: list[str] = []
     observe: list[str] = []
@@ -90,7 +94,14 @@ class Config(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def metrics_address(self) -> tuple[str, int] | None:
-        return _listen_address(self.metrics) if self.metrics else None
+        """Never a name or a chance port, since the gate is kept from it by a rule in the kernel."""
+        if not self.metrics:
+            return None
+        host, port = parse_listen_address(self.metrics)
+        with suppress(ValueError):
+            if port:
+                return str(ip_address("127.0.0.1" if host == "localhost" else host)), port
+        raise ValueError(f"{self.metrics!r} is not a fixed ADDR:PORT, such as 127.0.0.1:9477")
 
     @property
     def outbound(self) -> normal.Url | None:
@@ -111,8 +122,10 @@ def load(state_dir: Path, given: str | None = None, metrics: str | None = None) 
         config.fleet.relative_to(str(folder))
     if config.webhook and config.webhook.token_file:
         config.webhook.token_file = str(folder / config.webhook.token_file)
-        if not config.webhook.token().isascii():
-            raise MiragedError(f"{config.webhook.token_file} does not hold a token")
+        try:
+            config.webhook.token()
+        except ValueError as error:
+            raise MiragedError(str(error)) from None
     try:
         return msgspec.structs.replace(config, metrics=metrics) if metrics else config
     except ValueError as error:

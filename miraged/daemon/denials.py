@@ -1,5 +1,9 @@
 """What a zone's denials say, beyond each being a record."""
 
+from collections.abc import Callable, Hashable, Iterator
+from operator import attrgetter
+from typing import Any
+
 from miraged.evidence import records as r
 
 PROBING_DESTINATIONS = 40
@@ -9,41 +13,41 @@ PROBING_SECONDS = 10
 _NEVER_FROM_A_SOCKET = {"no_rule", "forged_source", "not_ip", "vlan", "malformed", "protocol"}
 
 
-def bypassed_sockets(record: r.Decision, *, rules_removed: bool) -> bool:
+def bypassed_sockets(record: r.Packet, *, rules_removed: bool) -> bool:
     """Is this a frame that the socket hooks should have stopped?"""
-    if not isinstance(record, r.Packet) or record.reason not in _NEVER_FROM_A_SOCKET:
+    if record.reason not in _NEVER_FROM_A_SOCKET:
         return False
     if record.reason == "no_rule":
         return not rules_removed  # Sockets that were connected under the old rules still send.
     return not record.protocol.startswith("icmp") or record.reason != "protocol"
 
 
-def _destination(record: r.Decision) -> str:
-    match record:
-        case r.Http():
-            return record.url.partition("://")[2].partition("/")[0] or record.url
-        case r.Dns():
-            return record.name
-        case r.Tunnel():
-            return f"{record.host}:{record.port}"
-        case r.Socket() | r.Packet():
-            return f"{record.address}:{record.port}"
-    return ""
+def _host(record: r.Http) -> str:
+    return record.url.partition("://")[2].partition("/")[0] or record.url
+
+
+_DESTINATION: dict[type[r.Decision], Callable[[Any], Hashable]] = {
+    r.Http: _host,
+    r.Dns: attrgetter("name"),
+    r.Tunnel: lambda record: f"{record.host}:{record.port}",
+    r.Socket: attrgetter("address", "port"),
+    r.Packet: attrgetter("address", "port"),
+}
 
 
 class Probing:
     """Counts destinations, not requests: an honest client asks one denied host for many things."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, float] = {}
+        self._seen: dict[Hashable, float] = {}
 
-    def hear(self, record: r.Decision, now: float) -> bool:
-        destination = _destination(record)
-        self._seen.pop(destination, None)
-        self._seen[destination] = now
-        while now - self._seen[oldest := next(iter(self._seen))] > PROBING_SECONDS:
-            del self._seen[oldest]
-        if len(self._seen) < PROBING_DESTINATIONS:
-            return False
-        self._seen.clear()
-        return True
+    def hear(self, denied: list[r.Decision], now: float) -> Iterator[r.Decision]:
+        """Yields each of the workload's denials that makes the count up."""
+        recent = ((key, when) for key, when in self._seen.items() if now - when <= PROBING_SECONDS)
+        seen = self._seen = dict(recent)
+        for record in denied:
+            if record.zone == "workload":
+                seen[_DESTINATION[type(record)](record)] = now
+                if len(seen) == PROBING_DESTINATIONS:
+                    seen.clear()
+                    yield record

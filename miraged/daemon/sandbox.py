@@ -125,8 +125,9 @@ class Sandbox:
         self.log.append(records)
         with contextlib.suppress(OSError):  # The next checkpoint meets it too, and acts.
             self.log.flush()
-        # The gate reports only requests, and by the thousand.
-        news = refused if from_gate else [*refused, *filter(_noteworthy, records)]
+        # Decisions come by the thousand, and the gate reports nothing else.
+        only_decisions = from_gate or len(refused) == len(records)
+        news = refused if only_decisions else [*refused, *filter(_noteworthy, records)]
         for watcher in self.watchers:
             for record in news:
                 if watcher.backlog < _WATCHER_BACKLOG:

@@ -4,11 +4,11 @@ import time
 from weakref import WeakKeyDictionary
 
 from miraged.daemon import denials
-from miraged.daemon.responses import Responses
+from miraged.daemon.responses import Figures, Responses
 from miraged.daemon.sandbox import Sandbox
 from miraged.daemon.supervisor import Supervisor
 from miraged.evidence.describe import subject
-from miraged.evidence.records import Decision
+from miraged.evidence.records import Decision, Packet
 
 LOG_FULL = "log.full"
 
@@ -21,21 +21,21 @@ class Vigil:
 
     def hear(self, sandbox: Sandbox, denied: list[Decision]) -> None:
         probing = self._probing.setdefault(sandbox, denials.Probing())
-        narrowed = sandbox.saved.reloaded
-        for record in denied:
-            if record.zone == "workload" and probing.hear(record, time.monotonic()):
-                figures = {
-                    "destinations": denials.PROBING_DESTINATIONS,
-                    "seconds": denials.PROBING_SECONDS,
-                    "last": subject(record),
-                }
-                self._responses.on_sandbox(sandbox, "probing", "warning", figures)  # type: ignore[arg-type]
+        for last in probing.hear(denied, time.monotonic()):
+            figures: Figures = {
+                "destinations": denials.PROBING_DESTINATIONS,
+                "seconds": denials.PROBING_SECONDS,
+                "last": subject(last),
+            }
+            self._responses.on_sandbox(sandbox, "probing", "warning", figures)
+        for packet in [record for record in denied if type(record) is Packet]:
             # A container may hold raw sockets from before it was attached.
-            if sandbox.attached and record.zone == "workload":
-                continue
-            if denials.bypassed_sockets(record, rules_removed=narrowed):
-                frame = {"frame": subject(record), "reason": record.reason}
-                self._certain(sandbox, record.zone, "layer.bypassed", frame)
+            excused = sandbox.attached and packet.zone == "workload"
+            if not excused and denials.bypassed_sockets(
+                packet, rules_removed=sandbox.saved.reloaded
+            ):
+                frame = {"frame": subject(packet), "reason": packet.reason}
+                self._certain(sandbox, packet.zone, "layer.bypassed", frame)
 
     def unguarded(self, sandbox: Sandbox, path: str) -> None:
         self._responses.on_sandbox(sandbox, "mount.unguarded", "warning", {"path": path})
@@ -62,9 +62,11 @@ class Vigil:
 
     async def check_log(self, sandbox: Sandbox) -> None:
         assert sandbox.log
-        size, share = sandbox.log.size_bytes, self._supervisor.host.config.log_size
+        config = self._supervisor.host.config
+        size, share = sandbox.log.size_bytes, config.log_size
         # Past half of its share, the kernel's events are only counted: the rest is for requests.
         sandbox.zone.enforced.itemise = size < share // 2
+        sandbox.zone.enforced.denials.per_second = config.denial_rate
         if size > share and not sandbox.frozen_by:
             self._responses.on_sandbox(
                 sandbox, LOG_FULL, "warning", {"bytes": size, "share": share}

@@ -9,6 +9,8 @@ from miraged.schema import Size
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=86400)]
 Register = Annotated[int, msgspec.Meta(ge=0, le=15)]  # Software can reset some of those above.
 
+DENIALS_A_SECOND = 100  # That the kernel itemises for a zone.
+
 
 class WitnessServer(msgspec.Struct, forbid_unknown_fields=True):
     url: str

@@ -4,9 +4,12 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from ipaddress import ip_address
+from itertools import groupby, repeat
+from operator import countOf
 
 from miraged.addresses import ZONE_V4, ZONE_V6
-from miraged.evidence.records import Lost, Packet, Record, Socket, Suppressed, Zone
+from miraged.evidence.records import Lost, Record, Suppressed, Zone
+from miraged.evidence.settings import DENIALS_A_SECOND
 from miraged.kernel import layout, libbpf, programs
 from miraged.kernel.hooks import CgroupHooks
 from miraged.kernel.layout import KernelCounts, Rule, Tally
@@ -14,7 +17,7 @@ from miraged.kernel.layout import KernelCounts, Rule, Tally
 Sink = Callable[[Sequence[Record]], None]
 
 # Events itemised for each zone: so many at once, then so many a second.
-DENIAL_RATE = (1000, 100)
+DENIAL_RATE = (1000, DENIALS_A_SECOND)
 PROCESS_RATE = (20_000, 2000)
 
 # Traffic that passes no gate stops this long after the supervisor last granted anything.
@@ -27,14 +30,14 @@ class _Allowance:
     """A token bucket, kept as the number of events that may have been reported by now."""
 
     def __init__(self, rate: tuple[int, int]) -> None:
-        self._burst, self._per_second = rate
+        self._burst, self.per_second = rate
         self._limit = float(self._burst)
         self._then = time.monotonic()
         self.read = 0
 
     def credit(self, window: int) -> int:
         now = time.monotonic()
-        earned = self._limit + (now - self._then) * self._per_second
+        earned = self._limit + (now - self._then) * self.per_second
         self._limit, self._then = min(earned, self.read + self._burst), now
         return min(int(self._limit), self.read + window)
 
@@ -47,7 +50,6 @@ class Enforced:
         self.kind = kind
         self.sink = sink
         self.itemise = True
-        self.unread: list[Record] = []
         self.denials = _Allowance(DENIAL_RATE)
         self.processes = _Allowance(PROCESS_RATE)
         self._enforcer = enforcer
@@ -101,6 +103,14 @@ class Enforced:
         if entry != self._entry:
             self._maps["zones"][self._key] = self._entry = entry
 
+    def deliver(self, events: list[bytes]) -> None:
+        """They have left the ring, so the zone may send more while these are recorded."""
+        others = countOf(map(layout.EVENT_REASON, events), 0)
+        self.processes.read += others
+        self.denials.read += len(events) - others
+        self.grant()
+        self.sink(list(map(layout.decode, events, repeat(self.kind))))
+
     def settle(self) -> None:
         """Records what the kernel counted and did not itemise since the last call."""
         before, self.settled = self.settled, KernelCounts.unpack(self._maps["counts"][self._key])
@@ -135,8 +145,9 @@ class Enforcer:
         self.window = 0
         self.hooks = CgroupHooks(programs.by_attach_type(loaded, programs.CGROUP_HOOKS))
         self.ring_fd = loaded.maps["ring"].fd
-        self._ring = libbpf.Ring(self.ring_fd, self._take)
-        self._touched: set[Enforced] = set()
+        self._taken: list[bytes] = []
+        self._ring = libbpf.Ring(self.ring_fd, self._taken.append)
+        self._unread: dict[bytes, list[bytes]] = {}  # By zone. A sink that fails costs no other.
         offsets = libbpf.kernel_offsets(layout.OFFSET_FIELDS)
         self.sees_commands = offsets is not None
         if offsets:
@@ -159,22 +170,16 @@ class Enforcer:
 
     def drain(self) -> None:
         self._ring.drain()
-        while self._touched:
-            zone = self._touched.pop()
-            records, zone.unread = zone.unread, []
-            zone.sink(records)
-            zone.grant()
+        for key, events in groupby(self._taken, layout.EVENT_ZONE):
+            self._unread.setdefault(key, []).extend(events)
+        self._taken.clear()
+        while self._unread:
+            key, unread = self._unread.popitem()
+            if zone := self.zones.get(layout.ZONE_ID.unpack(key)[0]):
+                zone.deliver(unread)
 
     def close(self) -> None:
         self._ring.close()
         held = [*self._tracepoints, *self.loaded.programs.values()]
         for fd in held + [table.fd for table in self.loaded.maps.values()]:
             os.close(fd)
-
-    def _take(self, data: bytes) -> None:
-        if zone := self.zones.get(layout.ZONE_ID.unpack_from(data)[0]):
-            record = layout.decode(data, zone.kind)
-            denial = isinstance(record, Socket | Packet) and record.verdict != "allow"
-            (zone.denials if denial else zone.processes).read += 1
-            zone.unread.append(record)
-            self._touched.add(zone)

@@ -4,7 +4,9 @@ import os
 import re
 import socket
 import struct
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from miraged.evidence.records import Exec, Exit, KernelRecord, Packet, Socket, Zone
@@ -36,19 +38,24 @@ _DIALER = struct.Struct("II192s")
 _RULE_KEY = struct.Struct("IBBHQ16s")
 _RULE = struct.Struct("HH")
 _EVENT = struct.Struct("QBBHHBBIi16s16s16s")
-_PROCESS = struct.Struct("128s512s")
-LARGEST_EVENT = _EVENT.size + _PROCESS.size + 8  # The ring adds a header of its own.
+_PATH, _ARGUMENTS = _EVENT.size, _EVENT.size + 128  # Where each begins in a `process_event`.
+LARGEST_EVENT = _ARGUMENTS + 512 + 8  # The ring adds a header of its own.
 
 _CALLS: list[Literal["create", "connect", "sendmsg"]] = ["create", "connect", "sendmsg"]
 _PACKET, _EXEC, _EXIT = 3, 4, 5
 _PROTOCOLS = {1: "icmp", 2: "igmp", 6: "tcp", 17: "udp", 58: "icmpv6", 132: "sctp"}
 _V4_PREFIX = bytes(10) + b"\xff\xff"
 
+EVENT_ZONE, EVENT_REASON = itemgetter(slice(ZONE_ID.size)), itemgetter(ZONE_ID.size + 1)
+
+_remembered = lru_cache(256)  # A flood repeats its command, and often its address.
+
 
 def pack_address(address: IPv4Address | IPv6Address) -> bytes:
     return address.packed if address.version == 6 else _V4_PREFIX + address.packed
 
 
+@_remembered
 def _address(packed: bytes) -> str:
     if packed.startswith(_V4_PREFIX):
         return socket.inet_ntoa(packed[12:])
@@ -104,10 +111,12 @@ def exit_code(wait_status: int) -> int:
     return code if code >= 0 else 128 - code
 
 
+@_remembered
 def _string(field: bytes) -> str:
     return text(field.partition(b"\0")[0])
 
 
+@_remembered
 def _command(arguments: bytes, length: int) -> str:
     """The kernel copies only the start of a long command line, and says how long it was."""
     words = arguments[:length].removesuffix(b"\0").split(b"\0") if length > 0 else []
@@ -130,7 +139,7 @@ def decode(data: bytes, zone: Zone) -> KernelRecord:
     )
     if kind == _EXIT:
         return Exit(zone=zone, pid=pid, exit_code=None if value < 0 else exit_code(value))
-    protocol = _PROTOCOLS.get(number, str(number))
+    protocol = _PROTOCOLS.get(number) or str(number)
     address = _address(destination) if addressed else ""
     if kind == _PACKET:
         return Packet(
@@ -143,10 +152,10 @@ def decode(data: bytes, zone: Zone) -> KernelRecord:
             port=port,
             size=value,
         )
-    path, arguments = _PROCESS.unpack(data[_EVENT.size :])
-    command = _command(arguments, value)
+    command = _command(data[_ARGUMENTS : _ARGUMENTS + value], value)
     if kind == _EXEC:
-        return Exec(zone=zone, pid=pid, path=_string(path), command=command or _string(comm))
+        path = _string(data[_PATH:_ARGUMENTS])
+        return Exec(zone=zone, pid=pid, path=path, command=command or _string(comm))
     return Socket(
         zone=zone,
         verdict=("would_deny" if passed else "deny") if reason else "allow",

@@ -18,7 +18,9 @@ _BTF = "/sys/kernel/btf/vmlinux"
 _BTF_KIND_STRUCT = 4
 _LOG_SIZE = 1 << 20
 
-_Sample = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+_Sample = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_char), ctypes.c_size_t
+)
 
 
 @functools.cache
@@ -105,8 +107,8 @@ class Map:
 
 class Ring:
     def __init__(self, fd: int, consume: Callable[[bytes], None]) -> None:
-        def sample(_: int, data: int, size: int) -> int:
-            consume(ctypes.string_at(data, size))
+        def sample(_: int, data: Any, size: int) -> int:
+            consume(data[:size])
             return 0
 
         self._sample = _Sample(sample)

@@ -71,6 +71,15 @@ import time; time.sleep(0.2)
     assert run.records("alert") == []
 
 
+def test_a_raised_denial_rate_itemises_what_the_default_only_counts(instance):
+    flood = """import socket, time
+s = socket.socket(type=socket.SOCK_DGRAM)
+for n in range(2003): s.connect_ex(("198.18.0.1", 9)); time.sleep(0.0005 if n else 1.1)"""
+    assert instance.run(["python3", "-Sc", flood]).records("suppressed", layer="kernel")
+    instance.configure(denial_rate=100_000)
+    assert len(instance.run(["python3", "-Sc", flood]).records("socket", port=9)) == 2003
+
+
 def test_probing_is_a_warning_whose_repeats_are_folded(instance):
     assert instance.run("curl -s 'http://a.example.test/[1-150]'").records("alert") == []
     run = instance.run(SCAN.format(125))
