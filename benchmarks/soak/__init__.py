@@ -1,0 +1,1 @@
+"""Sandboxes come and go under floods, reloads and random kills. Nothing may leak, or grow."""
