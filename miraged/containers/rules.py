@@ -3,11 +3,12 @@
 import socket
 from collections.abc import Iterator
 from ipaddress import ip_network
+from itertools import product
 
 from miraged.containers.interfaces import Network
 from miraged.gate import routes
 from miraged.kernel.layout import DIRECT, INBOUND, NEIGHBOUR, OWN, Rule
-from miraged.policy.addresses import dialled
+from miraged.policy.addresses import METADATA, dialled
 from miraged.policy.model import Policy
 from miraged.zones.rules import for_workload
 
@@ -20,7 +21,8 @@ def for_container(policy: Policy, own: Network) -> Iterator[Rule]:
     ranges = [(ip_network(network), port) for network, port in policy.direct]
     for protocol in (_TCP, _UDP):
         # IPv4 is held inside IPv6, where a wide IPv6 range would take it in.
-        yield from (Rule(_ALL_V4, protocol, port, DIRECT, reason="no_rule") for _, port in ranges)
+        for closed, port in product([_ALL_V4, *METADATA], {port for _, port in ranges}):
+            yield Rule(closed, protocol, port, DIRECT, reason="no_rule")
         yield from (Rule(network, protocol, port, DIRECT) for network, port in ranges)
     yield from (Rule(_ALL_V6, _TCP, port, INBOUND) for port in policy.inbound)
     if ranges or policy.inbound:

@@ -44,6 +44,7 @@ def rules(pins: set[Network], own: list[Network], outbound: normal.Url | None) -
         for network in (*addresses.PRIVATE, *own)
         if not any(pin.prefixlen <= network.prefixlen and pin.overlaps(network) for pin in pins)
     ]
+    refused += addresses.METADATA  # A pin of that very address comes later, and holds.
     for protocol in (socket.IPPROTO_TCP, socket.IPPROTO_UDP):
         yield from (Rule(network, protocol) for network in _EVERYWHERE)
         yield from (Rule(network, protocol, reason="private_address") for network in refused)

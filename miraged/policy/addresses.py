@@ -36,6 +36,23 @@ PRIVATE: list[Network] = [
     )
 ]
 
+# Clouds hand out the host's credentials here, so no range opens these: each must be named itself.
+METADATA: list[Network] = [
+    ip_network(address)
+    for address in (
+        *("169.254.169.254", "169.254.170.2", "169.254.170.23", "100.100.100.200"),
+        *("168.63.129.16", "fd00:ec2::254", "fd00:ec2::23", "fd20:ce::254"),
+    )
+]
+
+
+def opens(network: Network, address: str) -> bool:
+    """Whether a pin or a `cidr` rule takes the address in."""
+    parsed = ip_address(address)
+    return parsed in network and (
+        network.num_addresses == 1 or not any(parsed in service for service in METADATA)
+    )
+
 
 @lru_cache(maxsize=4096)
 def is_private(address: str) -> bool:

@@ -8,12 +8,12 @@ import base64
 import re
 from collections import defaultdict
 from functools import lru_cache
-from ipaddress import ip_address, ip_network
+from ipaddress import ip_network
 from typing import Generic, Literal, TypeVar
 
 import msgspec
 
-from miraged.policy.addresses import is_private
+from miraged.policy.addresses import is_private, opens
 from miraged.policy.model import (
     DEFAULT_BUDGET,
     READ_METHODS,
@@ -213,7 +213,7 @@ class Matcher:
         """May the gate connect to `address` for `host`? If not, the reason is private_address."""
         for pattern in patterns(host):
             if pattern in self._ranges:
-                return ip_address(address) in self._ranges[pattern]
+                return opens(self._ranges[pattern], address)
         return not is_private(address) or (host == address and self.is_pinned(host))
 
     def _why_not(self, host: str) -> str:

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from ipaddress import ip_address, ip_network
+from ipaddress import ip_network
 
 from miraged.evidence.records import Http, Tunnel
-from miraged.policy import normal
+from miraged.policy import addresses, normal
 from miraged.policy.advice import advice
 from miraged.policy.matching import Decision, Matcher
 from miraged.policy.model import READ_METHODS, Policy, rule_url
@@ -34,7 +34,6 @@ _RESOLVERS = (
     "one.one.one.one",
 )
 _DNS_PORTS = (53, 853)
-_METADATA = [ip_network(net) for net in ("169.254.169.254", "100.100.100.200", "fd00:ec2::254")]
 _DNS_LEAK = "a DNS resolver carries data out in the names that it is asked for"
 
 
@@ -52,7 +51,7 @@ def warnings(policy: Policy) -> Iterator[str]:
     written = {host: host for host, _ in policy.endpoints() if normal.is_address(host)}
     written |= {network: network for network, _ in policy.direct}
     for name, pin in (written | policy.hosts).items():
-        if any(ip_network(pin).overlaps(metadata) for metadata in _METADATA):
+        if ip_network(pin) in addresses.METADATA:
             yield f"{name} may reach a cloud's metadata service, which hands out the host's keys"
 
 
@@ -133,7 +132,7 @@ def explain(policy: Policy, method: str, target: str) -> str:
 
 def _cidr_rule(policy: Policy, host: str, port: int) -> str:
     for allow in policy.allow if normal.is_address(host) else ():
-        if port in (allow.ports or ()) and ip_address(host) in ip_network(allow.cidr):
+        if port in (allow.ports or ()) and addresses.opens(ip_network(allow.cidr), host):
             return allow.name
     return ""
 

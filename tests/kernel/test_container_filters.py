@@ -165,3 +165,13 @@ def test_what_a_kernel_sends_unasked_is_dropped_with_no_record(link):
         out(4, protocol=2, to="224.0.0.22", options=b"\x94\4\0\0"),
     ):
         assert link.sent(data) == "dropped"
+
+
+def test_a_range_does_not_take_in_a_clouds_metadata_service(link):
+    def sent(address):
+        return link.sent(out(4, to=address))
+
+    link.permit("0.0.0.0/0")
+    assert (sent("169.254.169.253"), sent("169.254.169.254")) == ("allowed", "no_rule")
+    link.permit("0.0.0.0/0", "169.254.169.254/32")
+    assert sent("169.254.169.254") == "allowed"

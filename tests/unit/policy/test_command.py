@@ -84,7 +84,7 @@ WRITE = {"url": "https://a.test/", "methods": ["POST"]}
         ({"allow": [WRITE, WRITE]}, "written 2 times"),
         ({"allow": [WRITE, {"git": "https://a.test/r.git"}]}, "allows a push"),
         ({"allow": [WRITE], "repositories": [{"url": ["https://a.test/r/"]}]}, "write to the"),
-        ({"hosts": {"a.test": "169.254.0.0/16"}}, "metadata service"),
+        ({"hosts": {"a.test": "169.254.169.254"}}, "metadata service"),
     ],
 )
 def test_a_risky_policy_gets_one_warning(sections, words):
