@@ -15,6 +15,7 @@ _HEADER = struct.Struct("IHHII")
 _TC = struct.Struct("4xiIII")
 _RTM_GETTFILTER, _DUMP, _LAST_CONTROL_TYPE = 46, 0x301, 3
 _TCA_BPF_ID = 11
+_CHAIN_0 = struct.pack("HHI", 8, 11, 0)  # TCA_CHAIN. Frames start there; a dump need not.
 
 
 def _ours(cgroup: int, attach_type: int) -> list[int]:
@@ -65,15 +66,16 @@ class Filters:
 
     def is_first(self, ifindex: int, parent: int, program_id: int) -> bool:
         """A filter that ran before it could let a frame by."""
-        filters = list(self._dump(ifindex, parent))
+        filters = list(self._dump(ifindex, parent, _CHAIN_0))
         return bool(filters) and struct.pack("HHI", 8, _TCA_BPF_ID, program_id) in filters[0]
 
     def close(self) -> None:
         self._socket.close()
 
-    def _dump(self, ifindex: int, parent: int) -> Iterator[bytes]:
-        header = _HEADER.pack(_HEADER.size + _TC.size, _RTM_GETTFILTER, _DUMP, 0, 0)
-        self._socket.send(header + _TC.pack(ifindex, 0, parent, 0))
+    def _dump(self, ifindex: int, parent: int, only: bytes = b"") -> Iterator[bytes]:
+        body = _TC.pack(ifindex, 0, parent, 0) + only
+        header = _HEADER.pack(_HEADER.size + len(body), _RTM_GETTFILTER, _DUMP, 0, 0)
+        self._socket.send(header + body)
         while data := self._socket.recv(1 << 15):
             while data:
                 size, kind, *_ = _HEADER.unpack_from(data)
@@ -85,10 +87,10 @@ class Filters:
 
 
 def on_tcx(ifindex: int) -> bool:
-    """Whether a tcx program takes the interface's incoming frames before any tc filter does."""
-    tcx_ingress = 46
+    """Whether a tcx program takes the interface's frames, either way, before any tc filter does."""
+    ingress, egress = 46, 47
     try:
-        return bool(libbpf.attached(ifindex, tcx_ingress))
+        return bool(libbpf.attached(ifindex, ingress) or libbpf.attached(ifindex, egress))
     except OSError as error:
         if error.errno != errno.EINVAL:  # Kernels before 6.6 have no tcx.
             raise

@@ -19,7 +19,7 @@ from tests.support.instance import select, until
 
 ALLOW_OVERRIDE = 1
 CONNECT4, SOCK_ADDR, SCHED_CLS = 10, 18, 3
-TCX_INGRESS = 46
+TCX_INGRESS, TCX_EGRESS = 46, 47
 HAS_TCX = [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]] >= [6, 6]
 
 
@@ -79,10 +79,11 @@ def test_tracing_is_refused_only_among_the_hosts_processes(miraged, site):
     assert "CAP_SYS_PTRACE" in refused(miraged, box)
 
 
-def test_a_tcx_program_is_refused_and_one_that_comes_later_freezes(miraged, site):
+@pytest.mark.parametrize("way", [TCX_INGRESS, TCX_EGRESS])
+def test_a_tcx_program_is_refused_and_one_that_comes_later_freezes(miraged, site, way):
     def take_first(box):
         program, link = their_program(SCHED_CLS, 0), socket.if_nametoindex(box.link)
-        libbpf.call("bpf_prog_attach", program, link, TCX_INGRESS, 0)
+        libbpf.call("bpf_prog_attach", program, link, way, 0)
 
     early, late = site.start(), site.start()
     if not HAS_TCX:
@@ -221,3 +222,15 @@ def test_other_peoples_programs_stay_and_cannot_let_a_frame_by(miraged, site, ca
     assert canary.datagrams() == []
     miraged.cli("detach", box.name, check=True)
     assert box.state() == before
+
+
+def test_a_filter_in_another_chain_is_not_taken_to_run_first(miraged, site):
+    box = site.start()
+    script = f"""qdisc add dev {box.link} clsact
+        filter add dev {box.link} ingress chain 1 prio 1 u32 match u8 0 0"""
+    subprocess.run(["tc", "-b", "-"], input=script, text=True, check=True)
+    box.attach(miraged)
+    subprocess.run(["tc", "filter", "del", "dev", box.link, "egress"], check=True)
+    [alert, *_] = until(lambda: select(miraged.events(box.name), "alert", rule="hook.missing"))
+    assert alert["figures"]["hooks"] == f"tc filter miraged_receive on {box.link}"
+    miraged.cli("kill", box.name, check=True)
