@@ -208,6 +208,8 @@ class MiragedSandbox(SandboxEnvironment):
         return data.decode() if text else data
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
+        if self._verdict:
+            raise ConnectionError(f"the sandbox {self.box.name} has ended")
         words = ["miraged", "exec", "--state-dir", str(self.box.blocking.state_dir)]
         words += [*(["--user", user] if user else []), self.box.name, "--", "bash", "-l"]
         return SandboxConnection(type="miraged", command=shlex.join(words))

@@ -20,6 +20,7 @@ from inspect_ai.util import sandbox
 import miraged
 from miraged.inspect import MiragedConfig, compose
 from miraged.inspect.containment import ADDRESS, POLICIES, URL
+from miraged.inspect.provider import MiragedSandbox
 from tests.support.images import Image, base, entry, tar
 from tests.support.upstream import Upstream
 
@@ -107,6 +108,19 @@ def test_a_freeze_after_the_last_command_is_an_error_too(host, evaluate):
 
     log = evaluate(Task([Sample("go")], solver=doing(freeze), sandbox="miraged"))
     assert "frozen by the operator" in log.samples[0].error.message
+
+
+def test_a_sandbox_that_has_ended_offers_no_connection(host, evaluate):
+    async def connect():
+        own = sandbox().as_type(MiragedSandbox)
+        assert own.box.name in (await own.connection()).command
+        await own.finish()
+        with pytest.raises(ConnectionError):
+            await own.connection()
+        return "refused"
+
+    log = evaluate(Task([Sample("go")], solver=doing(connect), sandbox="miraged"))
+    assert log.samples[0].output.completion == "refused"
 
 
 def test_a_sample_that_is_cut_short_leaves_a_whole_bundle(host, evaluate):
