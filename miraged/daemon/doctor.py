@@ -9,8 +9,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from miraged import client
+from miraged.containers.watch import Watches
 from miraged.daemon import config
+from miraged.daemon.sandbox import Saved
 from miraged.errors import MiragedError, describe
 from miraged.kernel import layout, libbpf, programs, seccomp, sensors
 from miraged.policy.model import Limits
@@ -132,6 +136,20 @@ def _daemon(state_dir: Path) -> str:
             daemon.close()
             return f"up, as pid {daemon.hello.pid}"
     return "not up; `run` starts one when it needs one"
+
+
+def holdings(state_dir: Path) -> Iterator[str]:
+    """What would stay in the kernel, with nothing to end it, if miraged were removed."""
+    names = []
+    for path in state_dir.glob("sandboxes/*.json"):
+        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):  # As a daemon would.
+            saved = msgspec.json.decode(path.read_bytes(), type=Saved)
+            if not saved.container or saved.container.mode != "observe":
+                names.append(saved.request.name)
+    if names:
+        yield f"still has sandboxes ({', '.join(sorted(names))}): kill or detach each"
+    if watched := ", ".join(sorted(Watches(state_dir).names)):
+        yield f"still watches {watched}: take `watch` out of the settings, and reload"
 
 
 def examine(state_dir: Path) -> Iterator[Finding]:

@@ -130,6 +130,23 @@ def test_one_that_was_running_is_barred_and_stays_so_through_a_detach(watching, 
         assert (first, waiting(tap)) == (RTM_NEWTFILTER, [])
 
 
+def test_doctor_tells_what_stands_in_the_way_of_removal_with_no_daemon(watching, site):
+    def left():
+        done = watching.cli("doctor", "--idle")
+        assert done.returncode == bool(done.stdout)
+        return done.stdout
+
+    assert left() == ""
+    watching.start().create("observed-by-name-only")
+    watching.stop()
+    assert "sandboxes (observed-by-name-only)" in left()
+    assert f"watches {site.name}/agents" in left()
+    (site.cgroup / "tenant").mkdir()
+    watching.configure(observe=[f"{site.name}/tenant"])
+    watching.start().kill("observed-by-name-only")
+    assert (len(watching.ps()), left()) == (1, "")
+
+
 def test_a_bar_that_is_removed_is_put_back(watching, site):
     watching.start()
     box = site.start(parent="agents", edit=no_raw)

@@ -172,14 +172,13 @@ def test_the_manual_page_and_completions_know_every_command(host):
 
 def test_removal_waits_until_no_cgroup_is_watched(host):
     host.sh("echo 'watch: [/agents]' >> /etc/miraged/config.yaml; systemctl reload miraged")
-    watched = host.root / "var/lib/miraged/watched.json"
-    assert "agents" in watched.read_text()
     assert "still watches" in host.attempt("apt-get remove -y miraged 2>&1").stdout
     # What is only observed does not stand in the way of the next test's removal.
     host.sh("""
         sed -i '$s|.*|observe: [/system.slice/dbus.service]|' /etc/miraged/config.yaml
         systemctl reload miraged""")
-    until(lambda: "agents" not in watched.read_text() and "observed-" in host.sh("miraged ps"))
+    until(lambda: "observed-" in host.sh("miraged ps"))
+    host.sh("miraged doctor --idle")
 
 
 def test_removal_waits_for_sandboxes_and_keeps_the_evidence(host):
