@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import errno
 import os
+import subprocess
 from pathlib import Path
 
 from miraged.daemon.sandbox import Sandbox
+from miraged.evidence import clock
 from miraged.zones.claims import disk_usage
 
 MAX_RESERVE = 16 << 20
@@ -46,10 +48,40 @@ class Reserve:
 
 
 async def find_hog(sandboxes: list[Sandbox], reserve: Reserve) -> tuple[Sandbox, int] | None:
-    """A sandbox whose own root explains most of the room that has gone since it started."""
+    """A sandbox whose own files explain most of the room that has gone since it started."""
     own = [box for box in sandboxes if box.free_at_start]
-    sizes = await asyncio.to_thread(lambda: [disk_usage(box.built.claim.folder) for box in own])
+    sizes = await asyncio.to_thread(lambda: list(map(_used_by, own)))
     for sandbox, size in sorted(zip(own, sizes, strict=True), key=lambda pair: -pair[1]):
         if size >= max(reserve.size, (sandbox.free_at_start - reserve.free) // 2):
             return sandbox, size
     return None
+
+
+def _used_by(sandbox: Sandbox) -> int:
+    assert sandbox.log
+    scratch, since = sandbox.built.claim.folder, clock.seconds(sandbox.log.start.time)
+    used = disk_usage(scratch) + _unlinked(sandbox, scratch)
+    for mount in sandbox.built.saved.writable:
+        with contextlib.suppress(OSError):
+            if os.stat(mount.source).st_dev == scratch.stat().st_dev:
+                used += _changed(mount.source, since)
+    return used
+
+
+def _unlinked(sandbox: Sandbox, scratch: Path) -> int:
+    """An overlay has a device number of its own, so the disk is known by its size."""
+    held: dict[int, int] = {}
+    with contextlib.suppress(OSError):  # The sandbox has just ended.
+        size = os.statvfs(scratch).f_blocks
+        for pid in sandbox.built.cgroup.pids():
+            with contextlib.suppress(OSError):
+                for fd in Path(f"/proc/{pid}/fd").iterdir():
+                    if not (found := fd.stat()).st_nlink and os.statvfs(fd).f_blocks == size:
+                        held[found.st_ino] = found.st_blocks * 512
+    return sum(held.values())
+
+
+def _changed(folder: str, since: float) -> int:
+    argv = ["/usr/bin/find", folder, "-xdev", "-newerct", f"@{since}", "-printf", "%i %b\n"]
+    files = set(subprocess.run(argv, capture_output=True, check=False).stdout.splitlines())
+    return sum(int(file.split()[1]) for file in files) * 512

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.support.instance import Instance
+from tests.support.instance import Instance, select, until
 from tests.support.upstream import Upstream
 
 IO_URING = """
@@ -67,3 +67,27 @@ def test_a_name_whose_run_could_not_be_ended_does_not_stop_the_next_daemon(tmp_p
         instance.stop(signal.SIGKILL)
         assert instance.start().ps()["box"]["run"] == second
         assert instance.events(first)[-1]["type"] == "end"
+
+
+@pytest.fixture
+def on_a_small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    subprocess.run(["mkfs.ext4", "-q", tmp_path / "image", "64M"], check=True, capture_output=True)
+    subprocess.run(["mount", "-o", "loop", tmp_path / "image", disk], check=True)
+    with contextlib.closing(Instance(disk)) as instance:
+        yield instance.start()
+    subprocess.run(["umount", "-l", disk], check=True)
+
+
+@pytest.mark.parametrize("opening", ["exec >/w/f", "exec >/tmp/f; rm /tmp/f"])
+def test_one_that_fills_the_disk_outside_its_root_is_frozen_alone(on_a_small_disk, opening):
+    instance = on_a_small_disk
+    for name in ("neighbour", "hog"):
+        (work := instance.folder / name).mkdir()
+        instance.create(name, "-m", f"{work}:/w:rw")
+    instance.exec("hog", f"({opening}; while :; do cat /dev/zero; sleep 0.01; done) 2>&- &")
+    until(lambda: instance.ps()["hog"]["state"] == "frozen")
+    assert select(instance.events("neighbour"), "state") == []
+    assert instance.exec("neighbour", "echo on").stdout == "on\n"
+    instance.cli("kill", "hog", check=True)
+    (instance.folder / "hog/f").unlink(missing_ok=True)
