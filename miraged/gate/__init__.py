@@ -6,6 +6,7 @@
     rebuild      writes the new request            client       HTTP to upstream or a proxy
     trip         fetches it, redirects and all     dial         looks up, checks, connects
     package      the path through a proxy zone     grant        what a proxy may fetch
+    blocks       checks what a proxy returns       digests      what upstream sent, on file
 
 `authority`, `messages` and `routes` are for the supervisor too, and import little.
 """

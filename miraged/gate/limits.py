@@ -14,6 +14,7 @@ BLOCK = 128 << 10  # Changing it changes the digest table's format.
 MAX_FIELDS = 100
 MAX_CONNECTIONS = 256  # For each sandbox.
 MAX_PROXY_CONNECTIONS = 1024
+MAX_PROXY_REQUESTS = 100  # At once. apt-cacher-ng 3.7.4 leaves connections past 150 unanswered.
 MAX_LOOKUPS = 4  # At once, for each sandbox.
 MAX_REDIRECTS = 5
 MAX_INTERIM = 32  # 1xx replies to one request.

@@ -18,7 +18,7 @@ from miraged.gate.digests import Entry
 from miraged.gate.flow import CHANGED, FailureError, Receiver, Stream
 from miraged.gate.grant import Grant
 from miraged.gate.http import UNSIZED, Reply
-from miraged.gate.limits import BLOCK, PROXY_TIME
+from miraged.gate.limits import BLOCK, MAX_PROXY_REQUESTS, PROXY_TIME
 from miraged.gate.proxy import ProxyZone
 from miraged.gate.rebuild import Order
 from miraged.gate.trip import Trip
@@ -112,6 +112,8 @@ class Package:
             return False
         try:
             zone = await self._sandbox.proxy.zone()
+            if zone.asking.total() >= MAX_PROXY_REQUESTS:
+                return False
             key = self._key()
             if not await self._from_cache(zone, key):
                 await self._under_grant(zone, key)

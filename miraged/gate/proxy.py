@@ -54,15 +54,24 @@ class Proxy:
         self.asked_for = SharedCache()
         self.current: ProxyZone | None = None
         self._starting: asyncio.Event | None = None
+        self._ever_wanted = False
         self._why_down = ""
+
+    def warm(self) -> None:
+        """An index is fetched before its packages, which gives the first proxy time to start."""
+        if not self._ever_wanted:
+            self._want()
+
+    def _want(self) -> asyncio.Event:
+        if not self._starting:
+            self._starting, self._ever_wanted = asyncio.Event(), True
+            self.channel.send(NeedProxy(self.name))
+        return self._starting
 
     async def zone(self) -> "ProxyZone":
         if not self.current:
-            if not self._starting:
-                self._starting = asyncio.Event()
-                self.channel.send(NeedProxy(self.name))
             try:
-                await asyncio.wait_for(self._starting.wait(), PROXY_TIME)
+                await asyncio.wait_for(self._want().wait(), PROXY_TIME)
             except TimeoutError:
                 raise FailureError(f"it did not start in {PROXY_TIME} seconds") from None
         if not self.current or self.current.closed:

@@ -131,6 +131,8 @@ class Workload(Server):
             if rule and rule.kind == "repository":
                 self._block = rebuild.repository_block(decision, fields, secret)
                 self._needs_view = view.wanted(fields)
+                if sandbox.proxy and not secret:
+                    sandbox.proxy.warm()
             else:
                 self._block = rebuild.forwarded_block(fields, secret)
                 self._needs_view = secret is not None and b"range" in fields.values

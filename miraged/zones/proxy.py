@@ -15,6 +15,7 @@ CACHE = "/var/cache/proxy"
 
 _APT_CACHER_PORT = 3142
 # No Remap, ReportPage or LocalDirs; no redirects, ranges, retries or tunnels of its own.
+# It must outwait the gate, which bears with a silent upstream or workload for an hour.
 _APT_CACHER_SETTINGS = f"""\
 ForeGround: 1
 Port: {_APT_CACHER_PORT}
@@ -28,6 +29,9 @@ VfileUseRangeOps: -1
 FreshIndexMaxAge: 0
 DlMaxRetries: 1
 ReuseConnections: 0
+NetworkTimeout: 7200
+ReserveSpace: 0
+UseWrap: 0
 ForwardBtsSoap: 0
 PassThroughPattern: ^$
 """

@@ -6,6 +6,7 @@ import random
 import re
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -210,3 +211,9 @@ def test_a_proxy_that_stalls_is_stopped_with_no_alert(instance, upstream):
     run = instance.run(fetch(upstream), policy=policy(upstream, behaving("stalls")))
     assert (run.stdout.strip(), routes(run), run.records("alert")) == (DIGEST, ["direct"], [])
     assert run.records("state", zone="proxy", state="stopped", cause="it stalled")
+
+
+def test_apt_cacher_ng_waits_for_upstream_as_long_as_the_gate_does(instance, upstream):
+    upstream.default = lambda _: time.sleep(19) or PACKAGE  # By default it gives up after 17 s.
+    run = instance.run(fetch(upstream), policy=policy(upstream))
+    assert (run.stdout.strip(), troubles(run), len(upstream.requests)) == (DIGEST, [], 1)

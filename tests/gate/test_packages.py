@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from miraged.evidence.records import Http
-from miraged.gate.limits import BLOCK, STRIDE
+from miraged.gate.limits import BLOCK, MAX_PROXY_REQUESTS, STRIDE
 from tests.gate.harness import until
 from tests.support.proxy import FAULTS, LIES, NOTE, QUIRKS
 from tests.support.upstream import Reply, Upstream
@@ -59,11 +59,12 @@ def test_every_size_around_a_block_arrives_whole(behind, upstream, url, size, ch
     assert (len(upstream.requests), sandbox.proxy.lies) == (1, [])
 
 
-def test_indexes_and_head_requests_never_start_the_proxy(behind, upstream, url):
+def test_indexes_and_head_requests_start_the_proxy_but_go_round_it(behind, upstream, url):
     sandbox = behind("honest")
     assert sandbox.get(f"{upstream.url}/dists/Release").body == PACKAGE
     assert sandbox.get(url, "HEAD").status == 200
-    assert sandbox.proxy.generation == 0
+    sandbox.records()
+    assert (sandbox.proxy.generation, sandbox.proxy.server.asked) == (1, [])
 
 
 def test_with_no_proxy_a_package_goes_straight_and_has_a_digest(behind, url):
@@ -167,6 +168,18 @@ def test_25_downloads_at_once_succeed(behind, upstream, url):
     with ThreadPoolExecutor(25) as pool:
         assert [reply.body for reply in pool.map(sandbox.get, urls)] == [PACKAGE] * 25
     assert (faults(sandbox), sandbox.proxy.lies) == ([], [])
+
+
+def test_downloads_past_what_a_proxy_takes_at_once_go_straight(behind, upstream):
+    count = MAX_PROXY_REQUESTS + 1
+    all_asked = threading.Barrier(count, timeout=20)
+    upstream.default = lambda _: str(all_asked.wait()).encode()
+    sandbox = behind("honest")
+    with ThreadPoolExecutor(count) as pool:
+        replies = pool.map(sandbox.get, [f"{upstream.url}/{n}.deb" for n in range(count)])
+    assert {int(reply.body) for reply in replies} == set(range(count))
+    routes = sorted(record.route for record in sandbox.records(zone="workload"))
+    assert (routes, faults(sandbox)) == (["direct"] + ["proxy"] * MAX_PROXY_REQUESTS, [])
 
 
 def test_only_a_group_shares_a_cache_and_it_outlasts_its_members(behind, upstream, url):
