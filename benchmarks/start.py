@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import installs
 from benchmarks.common import milliseconds, row, turns, workplace
 from miraged.demo import mirror
-from tests.support.instance import MIRAGED, Instance
+from tests.support.instance import MIRAGED, Instance, until
 from tests.support.machine import DEMO_DATA
 from tests.support.upstream import Upstream
 
@@ -44,6 +44,7 @@ def starts(folder: Path, up: Instance) -> None:
 
 def install(folder: Path, up: Instance, job: installs.Install) -> None:
     def bare() -> float:
+        until(lambda: not any(up.state.glob("trash/*")))  # Or the deleting would slow this.
         home = tempfile.mkdtemp(dir=folder)
         env = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin", "HOME": home}
         return timed([*job.bare, job.script], env, home)

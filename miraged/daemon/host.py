@@ -21,7 +21,7 @@ from miraged.evidence.store import Store
 from miraged.kernel import programs
 from miraged.kernel.enforcer import Enforcer, Sink
 from miraged.wire import Message
-from miraged.zones import claims, tools
+from miraged.zones import claims, tools, trash
 from miraged.zones.claims import Claim
 from miraged.zones.zone import Zone
 
@@ -51,8 +51,10 @@ class Host:
         """After an error, `stop` undoes as much as was done."""
         for name in tools.PACKAGES:
             tools.find(name)
-        await self._take_stock()
         later = self._started.push_async_callback
+        later(trash.finish)
+        trash.resume(self.state_dir)
+        await self._take_stock()
         later(self._release_keepers)
         gate_claim = Claim.new(self.state_dir, "gate")
         later(gate_claim.release)
@@ -135,13 +137,13 @@ class Host:
         while self.inherited:
             await self.inherited.popitem()[1].release()
         for cache in self.state_dir.glob("caches/own.*"):
-            await claims.remove_tree(cache)
+            await trash.discard(self.state_dir, cache)
 
     async def _take_stock(self) -> None:
         keepers = None
         for found in claims.left_over(self.state_dir):
             if isinstance(found, Path):
-                await claims.remove_tree(found)
+                await trash.discard(self.state_dir, found)
             elif found.role == "keepers":
                 keepers = found
             else:

@@ -22,8 +22,8 @@ from miraged.gate import messages as m
 from miraged.policy.model import Limits, Policy
 from miraged.text import text
 from miraged.wire import close_all
-from miraged.zones import limits, proxy, rules
-from miraged.zones.claims import disk_usage, remove_tree
+from miraged.zones import limits, proxy, rules, trash
+from miraged.zones.claims import disk_usage
 from miraged.zones.messages import Exited, Failed, Program, Streams
 from miraged.zones.zone import Zone
 
@@ -212,4 +212,4 @@ class ProxyZone:
             empty
             or await asyncio.to_thread(disk_usage, self._folder) > self._host.config.cache_size
         ):
-            await remove_tree(self._folder)
+            await trash.discard(self._host.state_dir, self._folder)

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from threading import Lock
 
-from miraged.daemon.posting import Endpoint
 from miraged.kernel import privileges
 from miraged.wire import Channel, Message
 
@@ -33,6 +32,8 @@ class Reply(Message):
 
 
 def main() -> None:
+    from miraged.daemon.posting import Endpoint  # The supervisor imports only the messages.
+
     channel, sending = Channel(socket.socket(fileno=int(sys.argv[1])), Setup | Post), Lock()
     setup, _ = channel.receive()
     endpoints = [

@@ -47,9 +47,9 @@ def resolved(policy: Policy) -> Policy:
     """Gives each preset with no `url` the mirrors that this host uses."""
     if all(repository.url is not None for repository in policy.repositories):
         return policy
-    from miraged.policy.mirrors import resolve
+    from miraged.policy.mirrors import resolve_all
 
-    repositories = list(map(resolve, policy.repositories))
+    repositories = resolve_all(policy.repositories)
     try:
         return Policy(**{**msgspec.structs.asdict(policy), "repositories": repositories})
     except ValueError as error:  # A mirror clashes with another rule.

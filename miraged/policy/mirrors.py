@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -182,6 +183,12 @@ def _on_the_web(urls: list[str]) -> list[str]:
     if any(re.match(r"[^/]*//[^/]*(@|/t/[^/]+/)", url) for url in urls):
         raise ValueError("a mirror's address holds a secret, which belongs under `credentials`")
     return urls
+
+
+def resolve_all(repositories: list[Repository]) -> list[Repository]:
+    """Some clients take a quarter of a second to answer, so all are asked at once."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(resolve, repositories))
 
 
 def resolve(repository: Repository) -> Repository:

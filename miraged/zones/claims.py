@@ -1,23 +1,12 @@
 """The cgroups and scratch folders that one instance owns, so that a later daemon can find them."""
 
-import asyncio
-import contextlib
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 from miraged.kernel.linux import boot_id
-from miraged.zones import cores
+from miraged.zones import cores, trash
 from miraged.zones.cgroup import Cgroup
-
-
-async def remove_tree(folder: Path) -> None:
-    """By rm, which copes with any depth that an agent can nest folders to."""
-    with contextlib.suppress(OSError):
-        folder.rmdir()
-        return
-    argv = ["/bin/rm", "-rf", "--one-file-system", "--", str(folder)]
-    await asyncio.to_thread(lambda: subprocess.run(argv, check=False))
 
 
 def disk_usage(folder: Path) -> int:
@@ -48,7 +37,7 @@ class Claim:
 
     async def release(self) -> None:
         await self.cgroup.kill()
-        await remove_tree(self.folder)
+        await trash.discard(self.folder.parent.parent, self.folder)
         self.cgroup.remove()
         cores.rearrange(self.cgroup.path.parent)
 

@@ -157,6 +157,12 @@ def test_a_daemon_whose_state_is_deleted_ends_its_sandboxes_and_stops(instance):
     assert len(cgroups) == 3 and leftovers(instance, cgroups) == []
 
 
+def test_what_a_killed_daemon_was_deleting_is_deleted_by_the_next(instance):
+    (instance.state / "trash/earlier/root").mkdir(parents=True)
+    assert instance.run("mkdir -p a/b/c").code == 0
+    assert leftovers(instance) == []
+
+
 def test_doctor_passes_this_host(instance):
     assert "FAIL" not in instance.cli("doctor", check=True).stdout
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from miraged.paths import shipped
 from miraged.zones import cgroup
+from tests.support.instance import until
 
 DEMO_DATA = shipped("bpf").parent / ".cache" / "demo"
 
@@ -34,9 +35,12 @@ def leftovers(instance, cgroups=()):
             return False
 
     state = instance.state
+    if instance.daemon:  # A service deletes behind its callers' backs.
+        until(lambda: not any(state.glob("trash/*")))
     mounts = [m for m in Path("/proc/mounts").read_text().split("\n") if str(instance.folder) in m]
     return [
         *state.glob("zones/*"),
+        *state.glob("trash/*"),
         *state.glob("sandboxes/*"),
         *state.glob("caches/own.*"),
         *state.glob("*.sock"),
