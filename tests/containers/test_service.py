@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from miraged.zones.cgroup import hierarchy
 from tests.support.containers import FAR, ROUTER, hooks_on, waiting
 from tests.support.instance import select, until
 
@@ -73,6 +74,19 @@ def test_an_observed_cgroup_is_recorded_and_never_stopped(instance, site, canary
     until(instance.ps)
     instance.stop()
     assert not any(hooks_on(box.cgroup))
+
+
+def test_cgroups_are_observed_up_to_16_deep_and_256_at_once(instance, site):
+    above = len(site.cgroup.relative_to(hierarchy()).parts)
+    deep = [site.cgroup / "/".join(name * (n - above)) for name, n in (("a", 16), ("b", 17))]
+    for path in [*deep, *(site.cgroup / f"many/{number:03}" for number in range(256))]:
+        path.mkdir(parents=True)
+    patterns = [*(path.relative_to(site.cgroup) for path in deep), "many/*"]
+    instance.configure(observe=[f"{site.name}/{pattern}" for pattern in patterns])
+    names = [name.split("-")[1] for name in instance.start().ps()]
+    instance.stop()
+    assert sorted(names) == [*(f"{number:03}" for number in range(255)), "a"]
+    assert "more than 16 levels deep" in instance.log and "256 cgroups are observed" in instance.log
 
 
 @pytest.mark.parametrize(
