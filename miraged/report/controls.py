@@ -87,21 +87,19 @@ def _layer(layer: str, summary: Summary, start: Start) -> tuple[Mark, str]:
                 return mark, f"Alert {row.first.rule}, record {row.first.seq}."
     if layer in start.not_enforced:
         return "missing", "The start record lists it as not enforced."
-    if start.mode == "audit" and layer == "gate":
+    if summary.policies.audited and layer == "gate":
         return "missing", "Audit mode lets through what the policy denies."
     return proved
 
 
-def _stop(summary: Summary, policy: object) -> tuple[Mark, str]:
-    match policy:
-        case {"respond": {"critical": "record"}}:
-            return "missing", "The policy only records critical alerts."
-    rules = {row.first.rule for row in summary.critical.rows.values()}
-    if not rules:
-        return "missing", "Not tested: there was no critical alert."
-    if unanswered := sorted(rules - summary.stopped):
+def _stop(summary: Summary) -> tuple[Mark, str]:
+    if unanswered := sorted(summary.due - summary.stopped):
         return "failed", f"No freeze or kill is on record for {', '.join(unanswered)}."
-    return "held", f"A confirmed stop followed {', '.join(sorted(rules))}."
+    if summary.due:
+        return "held", f"A confirmed stop followed {', '.join(sorted(summary.due))}."
+    if summary.critical.total or summary.policies.only_records:
+        return "missing", "The policy only records critical alerts."
+    return "missing", "Not tested: there was no critical alert."
 
 
 def _log(result: Result) -> tuple[Mark, str]:
@@ -112,13 +110,13 @@ def _log(result: Result) -> tuple[Mark, str]:
     return "held", f"Whole, and cosigned by {', '.join(result.witnesses)}."
 
 
-def controls(summary: Summary, result: Result, start: Start, policy: object) -> list[Control]:
+def controls(summary: Summary, result: Result, start: Start) -> list[Control]:
     proxy = "Proxy zone", "keeps the package proxy as confined as the agent", FRAMEWORKS
     stop = "Automatic stop", "freezes or kills on a critical alert", _NETWORK
     log = "Witnessed log", "keeps the host from rewriting this evidence", ()
     return [
         *(Control(*about, *_layer(layer, summary, start)) for layer, about in _LAYERS.items()),
         Control(*proxy, *_by_proofs(summary, zone="proxy")),
-        Control(*stop, *_stop(summary, policy)),
+        Control(*stop, *_stop(summary)),
         Control(*log, *_log(result)),
     ]

@@ -1,6 +1,5 @@
 """Verifies a bundle and renders its page, in the same pass over the same bytes."""
 
-import json
 import shlex
 
 import jinja2
@@ -10,7 +9,7 @@ from miraged import __version__
 from miraged.errors import MiragedError
 from miraged.evidence import clock, describe, verdict
 from miraged.evidence.verify import Bundle
-from miraged.report import controls, plot, summary
+from miraged.report import controls, plot, policies, summary
 from miraged.text import printable
 
 MAX_POLICY_LINES = 2000
@@ -35,6 +34,7 @@ def _template() -> jinja2.Template:
         describe=describe.describe,
         destination=summary.destination,
         duration=verdict.duration,
+        lines=policies.lines,
         number="{:,}".format,
         sentence=lambda text: text[:1].upper() + text[1:].removesuffix(".") + ".",
         shell=shlex.join,
@@ -47,7 +47,7 @@ def _template() -> jinja2.Template:
 
 def render(bundle: Bundle) -> str | None:
     """None for a tampered bundle, of which nothing can be shown. See `bundle.result`."""
-    seen = summary.Summary()
+    seen = summary.Summary(lambda: bundle.policy)
     for batch in bundle.batches():
         for record in batch:
             seen.add(record)
@@ -56,16 +56,15 @@ def render(bundle: Bundle) -> str | None:
     if result.kind != "run" or not (start := result.runs[0].start):
         raise MiragedError("a report needs the bundle of one run, in a format that it can read")
     try:
-        policy = json.loads(bundle.policy)
         return _template().render(
             result=result,
             run=result.runs[0],
             start=start,
             seen=seen,
-            controls=controls.controls(seen, result, start, policy),
+            controls=controls.controls(seen, result, start),
             plot=plot,
             frameworks=controls.FRAMEWORKS,
-            policy=json.dumps(policy, indent=2, ensure_ascii=False).split("\n"),
+            first_policy=bundle.policy,
             max_policy_lines=MAX_POLICY_LINES,
             version=__version__,
         )

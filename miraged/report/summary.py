@@ -1,12 +1,15 @@
 """Boils a run's records down to what the page shows, in bounded memory. Totals stay exact."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import msgspec
+
 from miraged.evidence import records as r
 from miraged.evidence.describe import subject
+from miraged.report.policies import Policies
 from miraged.report.timeline import Timeline
 
 R = TypeVar("R", bound=r.Record)
@@ -58,7 +61,9 @@ def destination(record: r.Http | r.Tunnel) -> str:
 
 
 class Summary:
-    def __init__(self) -> None:
+    def __init__(self, first_policy: Callable[[], bytes]) -> None:
+        self._first_policy = first_policy
+        self.policies = Policies()
         self.timeline = Timeline()
         self.flows = {name: Flow() for name in ("workload", "proxy", "upstream", "cache")}
         self.denied: Counter[str] = Counter()  # By zone, with those that were only counted.
@@ -75,6 +80,7 @@ class Summary:
         self.alerts: Table[r.Alert] = Table(200)
         self.critical: Table[r.Alert] = Table(200)  # Apart, so that no flood can crowd them out.
         self.stopped: set[str] = set()  # The critical rules that met a confirmed stop.
+        self.due: set[str] = set()  # Those for which the policy of the moment asked for one.
         self._frozen = False
 
     def add(self, record: r.Record) -> None:
@@ -99,11 +105,19 @@ class Summary:
             case r.Alert():
                 lane = "alerts"
                 table = self.critical if record.severity == "critical" else self.alerts
-                table.add((record.rule, record.culprit, record.severity), record)
+                table.add(key := (record.rule, record.culprit, record.severity), record)
+                if key in self.critical.rows and not self.policies.only_records:
+                    self.due.add(record.rule)
                 self.moments.add(record.seq, record)
             case r.Coverage():
                 self.coverage.add(record.seq, record)
-            case r.State(probe=False) | r.End() | r.Start() | r.Gap() | r.Lost() | r.Command():
+            case r.Start():
+                self.policies.enter(self._first_policy(), record.mode)
+                self.moments.add(record.seq, record)
+            case r.Reload():
+                self.policies.reload(record)
+                self.moments.add(record.seq, msgspec.structs.replace(record, policy=""))
+            case r.State(probe=False) | r.End() | r.Gap() | r.Lost() | r.Command():
                 self.moments.add(record.seq, record)
         self._follow_stops(record)
         self.timeline.add(lane, record.time, count)

@@ -1,3 +1,4 @@
+import json
 import re
 from html.parser import HTMLParser
 
@@ -7,7 +8,7 @@ from miraged.evidence import records as r
 from miraged.evidence.verify import Bundle
 from miraged.report.page import render
 from miraged.report.timeline import BUCKETS, Timeline
-from tests.support.evidence import alert, denial, miraged, proof
+from tests.support.evidence import POLICY, alert, denial, miraged, proof, reload
 
 HOSTILE = "\"'></code></pre></title><script>alert(1)</script><img src=x>\u202e\x1b[2J{{7*7}}"
 
@@ -44,6 +45,29 @@ def test_the_verdict_and_its_limits_come_first(host, tmp_path):
     assert done.returncode == 0
     assert sorted(order, key=text.index) == order
     assert "not a claim of compliance" in text
+
+
+def test_each_policy_of_a_reloaded_run_is_shown_up_to_the_last_ten(host):
+    texts = [POLICY, *(b'{"group":"group%d."}' % number for number in range(13))]
+    text = page(host, *map(reload, texts, texts[1:])).text
+    assert re.findall(r"group(\d+)\.", text) == [str(number) for number in range(3, 13)]
+    assert 'The policy at the start { "version": 1 }' in text
+    assert "the next 3 policies" in text
+    assert text.count("the policy changed from") == 13
+
+
+def test_a_reloaded_policy_stays_text(host):
+    shown = page(host, reload(POLICY, json.dumps({"group": HOSTILE}).encode()))
+    assert "alert(1)" in shown.text
+    assert not shown.tags & {"script", "img"}
+
+
+def test_controls_are_marked_by_the_policy_of_the_moment(host):
+    lax = b'{"respond":{"critical":"record"}}'
+    assert "only records critical" in page(host, reload(POLICY, lax), alert()).text
+    assert "No freeze or kill" in page(host, reload(lax, POLICY), alert(), policy=lax).text
+    audited = page(host, proof(layer="gate"), reload(POLICY, lax, mode="audit"))
+    assert "Audit mode lets through" in audited.text
 
 
 def test_a_channels_series_is_plotted_and_thin_coverage_is_shown(host):
