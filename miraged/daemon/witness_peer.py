@@ -135,7 +135,8 @@ class Peer:
                 try:
                     for signature in parse_signatures(utf8(reply.body)):
                         if signature.signer == self.key.signer:
-                            self.key.check(note.text, signature.value)
+                            if not self.key.check(note.text, signature.value):
+                                raise EvidenceError("its cosignature bears no time")
                             return signature
                 except EvidenceError as error:
                     raise AnchorError("witness.setup", str(error)) from None

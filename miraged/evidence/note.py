@@ -14,7 +14,7 @@ MAX_NOTE = 128 << 10
 MAX_SIGNATURES = 100
 
 KEY_NAME = r"[^\s+\x00-\x1f\x7f]+"
-_SIGNATURE = re.compile(rf"— ({KEY_NAME}) (\S+)")
+_SIGNATURE = re.compile(r"— ([^\s+]+) (\S+)")  # A stranger's name may hold what ours may not.
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f]")
 _DECIMAL = re.compile(r"0|[1-9][0-9]{0,18}")
 
@@ -98,9 +98,10 @@ class Checkpoint(NamedTuple):
     root: bytes
 
     @classmethod
-    def parse(cls, text: str) -> "Checkpoint":
-        lines = text.split("\n")
-        if len(lines) != 4 or lines[3] or not lines[0]:
+    def parse(cls, text: str, *, extended: bool = False) -> "Checkpoint":
+        """Other logs may add extension lines, which a witness cosigns unread."""
+        *lines, rest = text.split("\n")
+        if rest or not all(lines) or len(lines) < 3 or (len(lines) > 3 and not extended):
             raise EvidenceError("a checkpoint is three lines: origin, size and root")
         return cls(lines[0], decimal(lines[1]), unb64(lines[2], HASH_SIZE))
 

@@ -38,7 +38,7 @@ class Trust:
     def parse(cls, text: str, source: str = "the trust file") -> "Trust":
         trust = cls()
         for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
-            words = line.split()
+            words = re.findall(r"[^ \t]+", line)
             try:
                 if words and not words[0].startswith("#"):
                     trust._read(words)

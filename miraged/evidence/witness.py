@@ -87,7 +87,7 @@ class Witness:
         """Returns the cosignature's line, or raises RefusedError."""
         try:
             request = Request.parse(body)
-            checkpoint = Checkpoint.parse(request.note.text)
+            checkpoint = Checkpoint.parse(request.note.text, extended=True)
         except EvidenceError as error:
             raise RefusedError(HTTPStatus.BAD_REQUEST, error) from None
         if checkpoint.origin not in self._logs:

@@ -14,7 +14,7 @@ from miraged.daemon.witness_client import Reply
 from miraged.daemon.witness_peer import AnchorError, Peer
 from miraged.errors import MiragedError
 from miraged.evidence import merkle, witness_server
-from miraged.evidence.note import Checkpoint, Note, checkpoint_in
+from miraged.evidence.note import Checkpoint, Note, Signature, checkpoint_in
 from miraged.evidence.settings import WitnessServer
 from miraged.evidence.signatures import LOG, Key, Signer, signed_by
 from miraged.evidence.witness import RefusedError, Request, Witness
@@ -56,12 +56,24 @@ def test_the_exchanges_recorded_with_litewitness_replay(test_data, tmp_path):
         assert [status(server, request.encode()) for request in requests] == expected
 
 
+@pytest.mark.parametrize(("more", "expected"), [("a\nb\n", 200), ("a\n\nb\n", 400)])
+def test_extension_lines_are_cosigned_unless_one_is_empty(tmp_path, more, expected):
+    server, text = Witness(tmp_path, "w.example.test", LOGS), signed(1, bytes(32)).text + more
+    note = Note(text, [SIGNER.sign(text), Signature("odd\x7fname", bytes(4), b"unknown")])
+    assert status(server, bytes(Request(0, [], note))) == expected
+    if expected == 200:
+        cosigned = Note.parse(str(note) + server.add_checkpoint(bytes(Request(1, [], note))))
+        assert signed_by(cosigned, [server.signer.key])
+
+
 def test_the_exchanges_recorded_with_sigsum_replay(test_data, tmp_path):
     data = json.loads((test_data / "witness-and-tpm/sigsum-witness-transcript.json").read_text())
     key = Key.parse(data["log_vkey"], LOG)
     server = Witness(tmp_path, "w.example.test", {key.name: [key]})
     for exchange in data["exchanges"]:
-        assert status(server, exchange["request"].encode()) == exchange["status"], exchange["case"]
+        # Sigsum refuses what the specification allows.
+        expected = 200 if exchange["case"] == "extension line" else exchange["status"]
+        assert status(server, exchange["request"].encode()) == expected, exchange["case"]
 
 
 class NoProofs:
@@ -98,6 +110,7 @@ def test_the_client_accepts_sigsums_cosignatures(test_data):
         ([(200, b"\xff")], "witness.setup"),
         ([(200, str(witness(1).cosign("other\n", 1)).encode())], "witness.setup"),
         ([(200, str(witness(2).cosign(signed(5, bytes(32)).text, 1)).encode())], "witness.setup"),
+        ([(200, str(witness(1).cosign(signed(5, bytes(32)).text, 0)).encode())], "witness.setup"),
         ([(429, b"")], ""),
         ([(503, b"")], ""),
     ],
