@@ -5,6 +5,7 @@ import contextlib
 import errno
 import os
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 from miraged.daemon.sandbox import Sandbox
@@ -73,12 +74,18 @@ def _unlinked(sandbox: Sandbox, scratch: Path) -> int:
     held: dict[int, int] = {}
     with contextlib.suppress(OSError):  # The sandbox has just ended.
         size = os.statvfs(scratch).f_blocks
-        for pid in sandbox.built.cgroup.pids():
+        for link in _links(sandbox.built.cgroup.pids()):
             with contextlib.suppress(OSError):
-                for fd in Path(f"/proc/{pid}/fd").iterdir():
-                    if not (found := fd.stat()).st_nlink and os.statvfs(fd).f_blocks == size:
-                        held[found.st_ino] = found.st_blocks * 512
+                if not (found := os.stat(link)).st_nlink and os.statvfs(link).f_blocks == size:
+                    held[found.st_ino] = found.st_blocks * 512
     return sum(held.values())
+
+
+def _links(pids: list[int]) -> Iterator[str]:
+    """To each file that these processes have open or mapped."""
+    for folder in (f"/proc/{pid}/{kind}" for pid in pids for kind in ("fd", "map_files")):
+        with contextlib.suppress(OSError):
+            yield from (f"{folder}/{name}" for name in os.listdir(folder))
 
 
 def _changed(folder: str, since: float) -> int:

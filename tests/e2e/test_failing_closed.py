@@ -224,10 +224,23 @@ def test_a_full_disk_freezes_runs_until_there_is_room_and_loses_nothing(small_di
     assert small_disk.verify(run.bundle).returncode == 0
 
 
-def test_the_sandbox_that_fills_the_disk_is_the_only_one_frozen(small_disk):
+ONLY_MAPPED = """python3 -Sc "
+import mmap, os, time
+kept = []
+while os.statvfs('/').f_bavail > 512:
+    os.write(fd := os.open('/f', os.O_RDWR | os.O_CREAT), bytes(1 << 20))
+    kept.append(mmap.mmap(fd, 4096)); os.unlink('/f'); os.closerange(3, 99)
+time.sleep(99)"
+"""
+
+
+@pytest.mark.parametrize(
+    "fill", ["while :; do cat /dev/zero >> /tmp/f; sleep 0.01; done", ONLY_MAPPED]
+)
+def test_the_sandbox_that_fills_the_disk_is_the_only_one_frozen(small_disk, fill):
     for name in ("hog", "neighbour"):
         small_disk.create(name)
-    small_disk.exec("hog", "while :; do cat /dev/zero >> /tmp/f; sleep 0.01; done 2>/dev/null &")
+    small_disk.exec("hog", f"({fill}) 2>/dev/null &")
     until(lambda: states(small_disk)["hog"] == "frozen")
     small_disk.exec("neighbour", "sleep 1.2; curl -s a.example.test", check=True)
     small_disk.cli("kill", "hog", check=True)
