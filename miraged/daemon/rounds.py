@@ -13,7 +13,7 @@ from miraged.daemon.responses import Responses
 from miraged.daemon.sandbox import DISK_FULL, HOLDS, NO_QUORUM, Sandbox
 from miraged.daemon.supervisor import Supervisor
 from miraged.daemon.tasks import background
-from miraged.daemon.vigil import Vigil
+from miraged.daemon.vigil import LOG_FULL, Vigil
 from miraged.errors import describe
 from miraged.evidence import retention
 
@@ -84,7 +84,8 @@ class Rounds:
         crowded = await self._check_disk(writable)
         held = NO_QUORUM if host.recorder.witnessing.overdue else ""
         held = DISK_FULL if crowded else held
-        await asyncio.gather(*(self._tend(box, held) for box in self._supervisor.running))
+        changes = [self._tend(box, held) for box in self._supervisor.running]
+        await asyncio.gather(*filter(None, changes))
         if self._short:
             host.reserve.give_up()
         await self._responses.alerting.save()
@@ -106,13 +107,14 @@ class Rounds:
             self._responses.tell_operator(DISK_FULL, figures)
         return not self._hog or not writable
 
-    async def _tend(self, sandbox: Sandbox, held: str) -> None:
+    def _tend(self, sandbox: Sandbox, held: str) -> Awaitable[None] | None:
+        """Returns any freeze or thaw that is due. A task for each idle sandbox costs too much."""
         if sandbox.unsaved and not sandbox.ending:
             with contextlib.suppress(OSError):
                 sandbox.save()
         sandbox.notice_thaw()
-        await self._vigil.check_log(sandbox)
+        if self._vigil.check_log(sandbox):
+            return sandbox.freeze(LOG_FULL)
         if held := DISK_FULL if sandbox is self._hog else held:
-            await sandbox.freeze(held)
-        elif sandbox.frozen_by in HOLDS:
-            await sandbox.thaw(f"{sandbox.frozen_by} is over")
+            return sandbox.freeze(held)
+        return sandbox.thaw(f"{sandbox.frozen_by} is over") if sandbox.frozen_by in HOLDS else None

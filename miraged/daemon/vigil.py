@@ -60,18 +60,18 @@ class Vigil:
             if not sandbox.ending:
                 await sandbox.zone.restore_hooks()
 
-    async def check_log(self, sandbox: Sandbox) -> None:
+    def check_log(self, sandbox: Sandbox) -> bool:
+        """True if it must be frozen."""
         assert sandbox.log
         config = self._supervisor.host.config
         size, share = sandbox.log.size_bytes, config.log_size
         # Past half of its share, the kernel's events are only counted: the rest is for requests.
         sandbox.zone.enforced.itemise = size < share // 2
         sandbox.zone.enforced.denials.per_second = config.denial_rate
-        if size > share and not sandbox.frozen_by:
-            self._responses.on_sandbox(
-                sandbox, LOG_FULL, "warning", {"bytes": size, "share": share}
-            )
-            await sandbox.freeze(LOG_FULL)
+        if full := size > share and not sandbox.frozen_by:
+            figures = {"bytes": size, "share": share}
+            self._responses.on_sandbox(sandbox, LOG_FULL, "warning", figures)
+        return full
 
     def _certain(self, sandbox: Sandbox, zone: str, rule: str, figures: dict[str, str]) -> None:
         if zone == "workload":

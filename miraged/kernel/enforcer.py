@@ -60,7 +60,7 @@ class Enforced:
         self._rules: dict[bytes, bytes] = {}
         self._links: list[bytes] = []
         self.settled = KernelCounts(0, 0, Tally(), Tally(), {})
-        self._maps["counts"][self._key] = bytes(layout.COUNTS.size)
+        self._maps["counts"][self._key] = self._counts = bytes(layout.COUNTS.size)
         self.grant()
 
     def hook(self, cgroup: int) -> None:
@@ -113,8 +113,12 @@ class Enforced:
 
     def settle(self) -> None:
         """Records what the kernel counted and did not itemise since the last call."""
-        before, self.settled = self.settled, KernelCounts.unpack(self._maps["counts"][self._key])
-        now = self.settled
+        if (counts := self._maps["counts"][self._key]) != self._counts:
+            before, self.settled, self._counts = self.settled, KernelCounts.unpack(counts), counts
+            self._tell(before, self.settled)
+        self.grant()
+
+    def _tell(self, before: KernelCounts, now: KernelCounts) -> None:
         records: list[Record] = []
         if count := now.denials.suppressed - before.denials.suppressed:
             records.append(Suppressed(zone=self.kind, layer="kernel", count=count))
@@ -124,7 +128,6 @@ class Enforced:
             records.append(Suppressed(zone=self.kind, layer="process", count=count))
         if records:
             self.sink(records)
-        self.grant()
 
     def release(self) -> None:
         """Delivers the zone's last events; `settled` then holds its final counts."""
