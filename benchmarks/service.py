@@ -1,7 +1,6 @@
 """The always-on service: how fast it stops a run, what it costs at idle, and 200 sandboxes."""
 
 import socket
-import statistics
 import time
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from miraged.zones.messages import Exited, Failed, Program, Streams
 from tests.support.instance import Instance
 
 POLICY = model.encode(model.Policy(version=1))
-IDLE_SECONDS = 20
+SPELLS, SPELL_SECONDS = 5, 3
 # It says when, and then sends a frame that the socket hooks should have stopped.
 VIOLATE = b"""
 import time; from socket import *
@@ -47,13 +46,13 @@ def stop_delay(daemon: client.Client) -> float:
 
 
 def stops(daemon: client.Client, when: str) -> None:
-    delays = [stop_delay(daemon) for _ in range(200)]
-    tail = statistics.quantiles(delays, n=100, method="inclusive")[-1]
-    row("violation to confirmed freeze", when, delays, "ms", f"99th percentile {tail:.1f}")
+    delays = sorted(stop_delay(daemon) for _ in range(200))
+    row(f"Violation to confirmed freeze, {when}", "ms", delays)
+    row("  its 99th percentile", "ms", [delays[197]], at_most=50)
 
 
-def kibibytes(pid: int, field: str) -> int:
-    return int(Path(f"/proc/{pid}/smaps_rollup").read_text().partition(f"\n{field}:")[2].split()[0])
+def mebibytes(file: str, field: str) -> float:
+    return int(Path("/proc", file).read_text().partition(f"\n{field}:")[2].split()[0]) / 1024
 
 
 def idle(instance: Instance, when: str) -> None:
@@ -67,16 +66,22 @@ def idle(instance: Instance, when: str) -> None:
         threads = (file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
         return sum(int(file.read_text().split()[0]) for file in threads) / 1e9
 
-    before = spent()
-    time.sleep(IDLE_SECONDS)
-    row("idle CPU", when, [100 * (spent() - before) / IDLE_SECONDS], "% of core")
-    each = ", ".join(f"{kibibytes(pid, 'Rss') >> 10}" for pid in pids)
-    shares = sum(kibibytes(pid, "Pss") for pid in pids) / 1024
-    row("idle memory, proportional", when, [shares], "MiB", f"resident, each: {each}")
+    load, sizes = [], []
+    for _ in range(SPELLS):
+        before = spent()
+        time.sleep(SPELL_SECONDS)
+        load.append(100 * (spent() - before) / SPELL_SECONDS)
+        sizes.append(sum(mebibytes(f"{pid}/smaps_rollup", "Pss") for pid in pids))
+    row(f"CPU at idle, {when}", "% of a core", load, at_most=0.5)
+    row(f"Memory at idle, {when}", "MiB, proportional", sizes, at_most=100)
 
 
-def available() -> int:
-    return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+def crowd(daemon: client.Client) -> None:
+    before = mebibytes("meminfo", "MemAvailable")
+    times = [milliseconds(lambda n=n: create(daemon, f"box{n}")) for n in range(199)]
+    each = (before - mebibytes("meminfo", "MemAvailable")) / len(times)
+    row("Create, the last 20 of 200 sandboxes", "ms", times[-20:], "the first 20", times[:20])
+    row("Memory for each sandbox, the kernel's included", "MiB", [each])
 
 
 def main() -> None:
@@ -86,13 +91,10 @@ def main() -> None:
             daemon = client.connect(instance.state, start=False)
             create(daemon, "first")
             idle(instance, "1 sandbox")
-            stops(daemon, "1 other sandbox")
-            before = available()
-            times = [milliseconds(lambda n=n: create(daemon, f"box{n}")) for n in range(199)]
-            each = f"{(before - available()) / 199 / 1024:.1f} MiB each, the kernel's included"
-            row("create", "up to 200 sandboxes", times, "ms", each)
+            stops(daemon, "beside 1")
+            crowd(daemon)
             idle(instance, "200 sandboxes")
-            stops(daemon, "200 other sandboxes")
+            stops(daemon, "beside 200")
             daemon.close()
         finally:
             instance.stop()
