@@ -1,4 +1,4 @@
-"""The gate's sizes and counts, against a real gate. tests/gate has its time limits."""
+"""The gate's sizes and counts, against a real gate."""
 
 import asyncio
 import itertools
