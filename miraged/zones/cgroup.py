@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import errno
+import fcntl
 import functools
 import os
+import stat
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +21,7 @@ FIRST_ID = 0x70000000
 SLOTS = 4000
 
 _PATIENCE = 30
+_UNRECORDED = stat.S_ISVTX | 0o700  # A cgroup's mode, until its maker has a record of it.
 
 
 @functools.cache
@@ -88,17 +92,50 @@ class Cgroup(Group):
         self.first_id = FIRST_ID + slot * IDS
 
     @classmethod
-    def claim(cls) -> "Cgroup":
+    def claim(cls, record: Callable[["Cgroup"], None] = lambda _: None) -> "Cgroup":
+        """Should the caller die before it has done `record`, `sweep` removes the cgroup."""
+        made = cls._make()
+        try:
+            record(made)
+        except OSError:
+            made.remove()
+            raise
+        os.fchmod(made.fd, 0o755)
+        return made
+
+    @classmethod
+    def sweep(cls) -> None:
+        for path in _parent().glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if path.stat().st_mode & stat.S_ISVTX:
+                    cls._seize(int(path.name)).remove()
+
+    @classmethod
+    def _seize(cls, slot: int) -> "Cgroup":
+        """The lock tells a maker that is slow from one that is dead."""
+        found = cls(slot)
+        try:
+            fcntl.flock(found.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            now = found.path.stat()
+            if now.st_ino != found.id or not now.st_mode & stat.S_ISVTX:
+                raise FileExistsError
+        except OSError:
+            os.close(found.fd)
+            raise
+        return found
+
+    @classmethod
+    def _make(cls) -> "Cgroup":
         while True:
             _parent().mkdir(exist_ok=True)
             # Another instance may take the slot first, or remove the parent as it leaves.
-            with contextlib.suppress(FileExistsError, FileNotFoundError):
+            with contextlib.suppress(FileExistsError, FileNotFoundError, BlockingIOError):
                 taken = set(os.listdir(_parent()))
                 slot = next((n for n in range(SLOTS) if str(n) not in taken), None)
                 if slot is None:
                     raise MiragedError(f"this host already has its limit of {SLOTS} zones")
-                (_parent() / str(slot)).mkdir()
-                return cls(slot)
+                (_parent() / str(slot)).mkdir(_UNRECORDED)
+                return cls._seize(slot)
 
     @classmethod
     def find(cls, slot: int, cgroup_id: int) -> "Cgroup | None":
@@ -116,8 +153,10 @@ class Cgroup(Group):
         (self.path / "cgroup.procs").write_text(str(pid))
 
     def remove(self) -> None:
-        os.close(self.fd)
-        self.path.rmdir()
+        try:
+            self.path.rmdir()
+        finally:
+            os.close(self.fd)
         try:
             _parent().rmdir()
         except OSError as error:

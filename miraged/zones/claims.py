@@ -24,26 +24,24 @@ class Claim:
 
     @classmethod
     def new(cls, state_dir: Path, role: str) -> "Claim":
-        cgroup = Cgroup.claim()
-        folder = state_dir / "zones" / f"{role}.{boot_id()}.{cgroup.slot}.{cgroup.id}"
-        try:
-            folder.parent.mkdir(0o700, exist_ok=True)
-            folder.mkdir()
-        except OSError:
-            cgroup.remove()
-            raise
+        def folder(cgroup: Cgroup) -> Path:
+            return state_dir / "zones" / f"{role}.{boot_id()}.{cgroup.slot}.{cgroup.id}"
+
+        (state_dir / "zones").mkdir(0o700, exist_ok=True)
+        cgroup = Cgroup.claim(lambda made: folder(made).mkdir())
         cores.rearrange(cgroup.path.parent)
-        return cls(folder, cgroup)
+        return cls(folder(cgroup), cgroup)
 
     async def release(self) -> None:
         await self.cgroup.kill()
-        await trash.discard(self.folder.parent.parent, self.folder)
-        self.cgroup.remove()
+        self.cgroup.remove()  # First, since only the folder leads a later daemon to it.
         cores.rearrange(self.cgroup.path.parent)
+        await trash.discard(self.folder.parent.parent, self.folder)
 
 
 def left_over(state_dir: Path) -> Iterator[Claim | Path]:
     """Each claim that still holds, and the folder of each that does not."""
+    Cgroup.sweep()
     for folder in state_dir.glob("zones/*.*.*.*"):
         _, boot, slot, cgroup_id = folder.name.split(".")
         cgroup = Cgroup.find(int(slot), int(cgroup_id)) if boot == boot_id() else None
