@@ -1,42 +1,33 @@
-"""Sandbox creation, exec and file transfer through the Python API, beside podman.
+"""The Python API beside podman, then Inspect and attached containers, each beside its own peer.
 
 Both run the demo's Debian root as an image, with no network. podman is driven by its command line,
 which is how Inspect drives Docker.
 """
 
-import argparse
 import contextlib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import miraged
+from benchmarks import attached, evals
+from benchmarks.common import milliseconds, row, workplace
 from miraged.api import lingering
-from miraged.kernel import linux
-from miraged.zones import network
 from tests.support.containers import Site
 from tests.support.images import Image
+from tests.support.machine import DEMO_DATA
 
-PROJECT = Path(__file__).parent.parent
-ROOT = PROJECT / ".cache/demo/root"
-FILE_BYTES = 50 << 20
 NAME = "example.test/bench:1"
-ROWS = ["create", "exec", "write 1 kB", "read 1 kB", "write 50 MiB", "read 50 MiB", "end"]
+ROUNDS = 7
+FILES = {"1 kB": 1000, "50 MiB": 50 << 20}
 
 Times = dict[str, list[float]]
-
-
-@contextlib.contextmanager
-def timed(times: Times, row: str) -> Iterator[None]:
-    started = time.perf_counter()
-    yield
-    times.setdefault(row, []).append((time.perf_counter() - started) * 1000)
 
 
 def use(
@@ -45,29 +36,27 @@ def use(
     write: Callable[[bytes], object],
     read: Callable[[], bytes],
 ) -> None:
-    for _ in range(5):
-        with timed(times, "exec"):
-            execute()
-    for size, data in (("1 kB", os.urandom(1000)), ("50 MiB", os.urandom(FILE_BYTES))):
-        with timed(times, f"write {size}"):
-            write(data)
-        with timed(times, f"read {size}"):
-            back = read()
+    times["exec"] += [milliseconds(execute) for _ in range(3)]
+    for size, count in FILES.items():
+        data = os.urandom(count)
+        times[f"write {size}"].append(milliseconds(partial(write, data)))
+        back = keep(times[f"read {size}"], read)
         assert back == data
 
 
+def keep(times: list[float], work: Callable):
+    """Times the work, and returns its result."""
+    results = []
+    times.append(milliseconds(lambda: results.append(work())))
+    return results.pop()
+
+
 def with_miraged(times: Times, folder: Path) -> None:
-    with timed(times, "create"):
-        box = miraged.Sandbox(state_dir=folder / "state", image=folder / "image.tar")
-    with box:
-        use(
-            times,
-            lambda: box.exec(["true"]),
-            lambda data: box.write_file("/file", data),
-            lambda: box.read_file("/file"),
-        )
-        with timed(times, "end"):
-            box.close()
+    create = partial(miraged.Sandbox, state_dir=folder / "state", image=folder / "image.tar")
+    with keep(times["create"], create) as box:
+        write, read = partial(box.write_file, "/file"), partial(box.read_file, "/file")
+        use(times, partial(box.exec, ["true"]), write, read)
+        keep(times["end"], box.close)
 
 
 def podman(folder: Path, *args: str, data: bytes = b"") -> bytes:
@@ -78,10 +67,9 @@ def podman(folder: Path, *args: str, data: bytes = b"") -> bytes:
 
 
 def with_podman(times: Times, folder: Path) -> None:
-    flags = ["--network=none", "--pids-limit=0"]
+    flags = ["--detach", "--name=box", "--network=none", "--pids-limit=0"]
     flags += ["--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024"]
-    with timed(times, "create"):
-        podman(folder, "run", "--detach", "--name=box", *flags, NAME, "sleep", "600")
+    keep(times["create"], partial(podman, folder, "run", *flags, NAME, "sleep", "600"))
     try:
         use(
             times,
@@ -90,48 +78,52 @@ def with_podman(times: Times, folder: Path) -> None:
             lambda: podman(folder, "exec", "box", "cat", "/file"),
         )
     finally:
-        with timed(times, "end"):
-            podman(folder, "rm", "--force", "--time=0", "box")
+        keep(times["end"], partial(podman, folder, "rm", "--force", "--time=0", "box"))
 
 
-def measure(once: Callable[[Times, Path], None], folder: Path, rounds: int) -> dict[str, float]:
-    once({}, folder)  # The image is unpacked, and caches are warm.
-    times: Times = {}
-    for _ in range(rounds):
+def measure(once: Callable[[Times, Path], None], folder: Path) -> Times:
+    once(defaultdict(list), folder)  # The image is unpacked, and caches are warm.
+    times: Times = defaultdict(list)
+    for _ in range(ROUNDS):
         once(times, folder)
-    return {row: statistics.median(times[row]) for row in ROWS}
+    return times
 
 
-def measure_podman(folder: Path, rounds: int) -> dict[str, float]:
-    """In a cgroup and namespaces of its own, so that podman leaves nothing on the host."""
-    argv = [sys.executable, "-m", "benchmarks.api", f"--rounds={rounds}", f"--podman-in={folder}"]
-    with contextlib.closing(Site(folder)) as site:
-        done = site.run(*argv, env=os.environ | {"PYTHONPATH": str(PROJECT)}, timeout=None)
-    medians: dict[str, float] = json.loads(done.stdout)
-    return medians
+def print_podmans(folder: Path) -> None:
+    podman(folder, "load", "--quiet", f"--input={folder}/image.tar")
+    print(json.dumps(measure(with_podman, folder)))
+
+
+def calls(folder: Path, site: Site) -> None:
+    layer = subprocess.check_output(["tar", "-C", DEMO_DATA / "root", "-c", "."])
+    Image(layer).saved(folder / "image.tar", NAME)
+    ours = measure(with_miraged, folder)
+    lingering.release(folder / "state")
+    # In the site's cgroup and namespaces, so that podman leaves nothing on the host.
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    argv = sys.executable, "-m", "benchmarks.api", "podman", folder
+    theirs = json.loads(site.run(*argv, env=env, timeout=None).stdout)
+    for work, times in ours.items():
+        goal = 0.2 if work == "create" else 1
+        row(f"Python API: {work}", "ms", times, "podman", theirs[work], at_most=goal)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--podman-in", type=Path, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if folder := options.podman_in:
-        podman(folder, "load", "--quiet", f"--input={folder}/image.tar")
-        print(json.dumps(measure(with_podman, folder, options.rounds)))
+    """With arguments, only the parts that they name."""
+    if sys.argv[1:2] == ["podman"]:
+        print_podmans(Path(sys.argv[2]))
         return
-    linux.unshare(linux.CLONE_NEWNET)
-    network.raise_loopback()
-    with tempfile.TemporaryDirectory(dir=PROJECT / ".cache") as name:
-        folder = Path(name)
-        layer = subprocess.check_output(["tar", "-C", ROOT, "-c", "."])
-        Image(layer).saved(folder / "image.tar", NAME)
-        ours = measure(with_miraged, folder, options.rounds)
-        lingering.release(folder / "state")
-        theirs = measure_podman(folder, options.rounds)
-    print(f"{'median, ms':14}{'miraged':>9}{'podman':>9}{'ratio':>8}")
-    for row in ROWS:
-        print(f"{row:14}{ours[row]:9.1f}{theirs[row]:9.1f}{theirs[row] / ours[row]:7.1f}x")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(workplace())  # Its folder is in /var/tmp, which a site hides.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=DEMO_DATA.parent)))
+        site = stack.enter_context(contextlib.closing(Site(folder)))
+        parts = {
+            "calls": partial(calls, folder, site),
+            "inspect": partial(evals.main, folder),
+            "attached": partial(attached.main, folder, site),
+        }
+        for name in sys.argv[1:] or parts:
+            parts[name]()
 
 
 if __name__ == "__main__":
