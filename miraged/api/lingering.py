@@ -1,4 +1,4 @@
-"""Keeps a transient daemon up between one sandbox and the next: starting it takes a second."""
+"""Keeps a transient daemon up between one sandbox and the next, which saves starting another."""
 
 import atexit
 import threading
