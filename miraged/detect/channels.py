@@ -15,8 +15,8 @@ from miraged.evidence.records import Series
 WINDOW_MS = 16_000
 
 _LOAD_MS = 5000
-_SAME_CLOCK = 0.01
-_FEWEST_SYMBOLS = 20
+_FEWEST_SYMBOLS, _FEWEST_OF_EACH = 20, 5
+_SLACK = 0.02  # Of a symbol, and at least a step.
 
 
 @dataclass
@@ -55,16 +55,13 @@ class Judge:
     caches: list[list[int]] = field(default_factory=lambda: [[0]])  # Each last-level one's CPUs.
 
     def findings(self, subjects: Sequence[Subject]) -> Iterator[Finding]:
-        senders = {}
         for subject in subjects:
             yield from self._heavy(subject)
-            if found := self._clock(subject):
-                senders[subject] = found
-        for subject, (carrier, ours) in senders.items():
-            near = [s for s in subjects if s is not subject and self._share_cache(s, subject)]
-            theirs = [senders[other][1] for other in near if other in senders]
-            if carrier.kind == "cpu" or not any(_echoes(ours, each) for each in theirs):
-                yield self._sender(subject, carrier, ours, near)
+            if sending := self._clock(subject):
+                carrier, found = sending
+                near = [s for s in subjects if s is not subject and self._share_cache(s, subject)]
+                if carrier.kind == "cpu" or not any(self._echoes(subject, s, found) for s in near):
+                    yield self._sender(subject, carrier, found, near)
 
     def _heavy(self, subject: Subject) -> Iterator[Finding]:
         steps = max(1, round(_LOAD_MS / self.step_ms))
@@ -89,17 +86,41 @@ class Judge:
             blur = self.limits.cpu_blur if carrier.kind == "cpu" else self.limits.cache_blur
             levels, span = carrier.levels, carrier.span
             found = clock.find(levels, span, self.step_ms, self.tick_ms, self.limits, blur)
-            if found and (carrier.untouched is None or self._bears_out(carrier.untouched, found)):
+            if not found or (carrier.kind == "cpu" and not _stops_on_time(carrier.values, found)):
+                continue
+            # The untouched samples may be too few to show a clock, but must bear this one out.
+            if carrier.untouched is None or self._swing(carrier.untouched, found, _FEWEST_SYMBOLS):
                 return carrier, found
         return None
 
-    def _bears_out(self, values: Levels, found: Clock) -> bool:
-        """Whether these samples alone, too few to show a clock, have the symbols' two levels."""
-        means = clock.Averager(np.log1p(values)).means(found.bounds)
-        low, high = (means[(found.symbols == bit) & ~np.isnan(means)] for bit in (0, 1))
-        if min(len(low), len(high)) < _FEWEST_SYMBOLS:
-            return False
-        return bool(np.quantile(high, 0.25) - np.quantile(low, 0.75) > np.log(self.limits.contrast))
+    def _swing(self, values: Levels, found: Clock, fewest: int) -> float | None:
+        """How far a series rises for a 1: zero unless plainly so, None if too little is known."""
+        zeroes, ones = found.by_symbol(np.log1p(values))
+        if min(len(zeroes), len(ones)) < fewest:
+            return None
+        low, high = np.exp([np.quantile(zeroes, 0.75), np.quantile(ones, 0.25)])
+        return float(high - low) if high > low * self.limits.contrast else 0
+
+    def _echoes(self, subject: Subject, peer: Subject, found: Clock) -> bool:
+        """Whoever shares a cache with a sender has its traffic too, more faintly.
+
+        That holds whether or not the peer has yet shown a clock of its own.
+        """
+        ours, theirs = self._swings(subject, found), self._swings(peer, found)
+        for source in sorted(ours.keys() & theirs.keys()):
+            if ours[source] or theirs[source]:
+                return theirs[source] > ours[source]
+        return any(theirs.values())
+
+    def _swings(self, subject: Subject, found: Clock) -> dict[tuple[bool, int], float]:
+        """By kind of series. Those that a neighbour can least sway sort first."""
+        swings: dict[tuple[bool, int], float] = {}
+        for carrier in subject.carriers:
+            swing = self._swing(carrier.values, found, _FEWEST_OF_EACH)
+            if carrier.untouched is None and swing is not None:
+                source = carrier.kind == "cache", carrier.span
+                swings[source] = max(swing, swings.get(source, 0))
+        return swings
 
     def _share_cache(self, a: Subject, b: Subject) -> bool:
         return any(a.cpus.intersection(cpus) and b.cpus.intersection(cpus) for cpus in self.caches)
@@ -131,9 +152,16 @@ class Judge:
         return Finding("cache.sender", "warning", subject.name, [], figures, series)
 
 
-def _echoes(ours: Clock, theirs: Clock) -> bool:
-    """Whoever shares a core's caches with a sender has its traffic too, more faintly."""
-    return abs(ours.period / theirs.period - 1) < _SAME_CLOCK and theirs.contrast > ours.contrast
+def _stops_on_time(runnable: Levels, found: Clock) -> bool:
+    """A job that a timer starts stops when its work is done. A sender keeps time at both ends."""
+    changes = np.diff(runnable[max(0, int(found.start)) :])
+    rises, falls = (
+        np.exp(2j * np.pi * np.flatnonzero(changes == sign) / found.period) for sign in (1, -1)
+    )
+    if len(falls) < len(rises) / 2 or not len(rises):  # It was kept waiting, which hid them.
+        return True
+    starts, stops = (np.abs(np.angle(each / rises.sum())).mean() for each in (rises, falls))
+    return bool(stops <= 1.5 * starts + 2 * np.pi * max(_SLACK, 1 / found.period))
 
 
 def _lock_score(sender: Clock, peer: Subject) -> float:

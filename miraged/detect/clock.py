@@ -43,6 +43,11 @@ class Clock:
     def bounds(self) -> Levels:
         return self.start + np.arange(len(self.symbols) + 1) * self.period
 
+    def by_symbol(self, levels: Levels) -> list[Levels]:
+        """Another series' known means during the 0s, and during the 1s."""
+        means = Averager(levels).means(self.bounds)
+        return [means[(self.symbols == bit) & ~np.isnan(means)] for bit in (0, 1)]
+
 
 class Averager:
     """Means of the known values between any bounds, each in constant time."""
@@ -169,7 +174,9 @@ def _read(
         return None
     # Changes in mid-symbol for each change between symbols, erring upwards where there are few.
     strays = within.sum() + np.sqrt(within.sum()) + 1
-    blur, repetition = float(strays / len(within) / between.mean()), _repetition(symbols)
+    blur = float(strays / len(within) / between.mean())
+    # A neighbour can stretch a periodic job in any pattern, but the job still starts on its beat.
+    repetition = max(0, _repetition(symbols), _repetition(np.maximum(np.diff(symbols), 0)))
     if repetition > limits.repetition or _overruns(symbols, blur):
         return None
     return Clock(marks[2] - marks[0], marks[0], symbols, score, contrast, blur, repetition)
@@ -204,4 +211,5 @@ def _repetition(symbols: Levels) -> float:
     if products[0] < 1:
         return 1
     together = (products[lags] + products[2 * lags]) / np.maximum(pairs[lags] + pairs[2 * lags], 1)
-    return float(together.max(initial=0) * pairs[0] / products[0])
+    # The best of many lags is high by chance, by a standard error or more.
+    return float(together.max(initial=0) * pairs[0] / products[0] - pairs[0] ** -0.5)

@@ -81,8 +81,42 @@ def test_a_peer_makes_it_critical_only_on_the_same_cache_and_is_never_the_culpri
 
 
 def test_a_sender_that_follows_an_honest_rhythm_is_the_only_culprit(rng):
-    honest = subject(rng, "honest", HONEST["square wave"](rng))
-    assert [each[1] for each in judged(honest, subject(rng, "a", pattern(rng, 20)))] == ["a"]
+    beat = 1 - HONEST["square wave"](rng)
+    sender = subject(rng, "a", pattern(rng, 20, ("00", "10")))
+    for honest in (subject(rng, "honest", beat), wanting("honest", beat)):
+        assert [each[1] for each in judged(honest, sender)] == ["a"]
+
+
+def wanting(name, on):
+    return Subject(name, [Carrier("cpu", "runnable", on.astype(float))], [], 0.0 * on)
+
+
+def test_whoever_feels_a_sender_that_sleeps_for_its_zeroes_is_not_the_culprit(rng):
+    on = pattern(rng, 20)
+    assert judged(subject(rng, "honest", on)) == [("warning", "honest", [])]
+    assert judged(subject(rng, "honest", on), wanting("a", on)) == [("critical", "a", ["honest"])]
+
+
+def test_an_echo_is_not_blamed_while_its_cause_is_too_thin_to_show_a_clock(rng):
+    on = pattern(rng, 20)
+    cause = subject(rng, "a", on, depth=8)
+    cause.carriers[0].values[rng.random(STEPS) < 0.99] = np.nan
+    assert judged(cause) == judged(cause, subject(rng, "honest", on)) == []
+
+
+@pytest.mark.parametrize("symbols", [30, 60, 500])
+def test_a_periodic_job_that_a_neighbour_stretches_in_a_pattern_is_no_sender(rng, symbols):
+    for _ in range(10):
+        beats = [[1, bit, 0] for bit in rng.integers(2, size=symbols // 3)]
+        assert judged(wanting("honest", np.repeat(np.ravel(beats), 20))) == []
+
+
+def test_a_timed_job_whose_work_nearly_fills_a_symbol_is_no_sender(rng):
+    def job(spread):
+        lengths = rng.integers(2, size=100) * rng.normal(50, spread, 100)
+        return wanting("a", np.arange(STEPS) % 100 < np.repeat(lengths, 100))
+
+    assert (judged(job(0)), judged(job(4))) == ([("warning", "a", [])], [])
 
 
 def test_heavy_traffic_alone_is_a_notice(rng):
