@@ -25,12 +25,13 @@ _MITMDUMP = Path(__file__).parents[1] / ".cache/mitmproxy/bin/mitmdump"
 _NGINX = """
 daemon off; pid {folder}/nginx.pid; error_log stderr; events {{ worker_connections 4096; }}
 http {{
-    access_log off; sendfile on; tcp_nopush on; keepalive_requests 10000000; root {folder};
+    access_log off; open_file_cache max=16; tcp_nopush on; root {folder};
+    keepalive_requests 10000000;
     server {{
         listen 127.0.0.1:80; listen 127.0.0.1:443 ssl;
         ssl_certificate {folder}/server.pem; ssl_certificate_key {folder}/server.pem;
-        location /repo/large/ {{ try_files /large =404; }}
-        location /repo/medium/ {{ try_files /medium =404; }}
+        location /repo/large/ {{ sendfile on; try_files /large =404; }}
+        location /repo/medium/ {{ sendfile on; try_files /medium =404; }}
         location /api/chunked/ {{ ssi on; ssi_types *; try_files /small =404; }}
         location / {{ try_files /small =404; error_page 405 =200 /small; }}
     }}

@@ -31,6 +31,8 @@ from miraged.policy.model import Policy, decode
 from miraged.policy.normal import parse_host
 from miraged.wire_async import AsyncChannel
 
+_MAPPED = f"::ffff:{GATE_V4}"  # Nearly every connection is to it, and IPv6 is slow to parse.
+
 
 def _secret(files: dict[str, bytes], rule: Rule | None) -> Secret | None:
     credentials = rule.credentials if rule else None
@@ -96,7 +98,7 @@ class Sandbox:
 
     def _greet(self, connection: Connection) -> None:
         spelling, port, *_ = connection.transport.get_extra_info("sockname")
-        address = parse_host(spelling.partition("%")[0].encode())
+        address = GATE_V4 if spelling == _MAPPED else parse_host(spelling.split("%")[0].encode())
         if len(self._listener.connections) > MAX_CONNECTIONS:
             self._turn_away(connection, address, port)
         elif (address, port) == (GATE_V4, GATE_PORT):
