@@ -2,23 +2,18 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from miraged import control
+from miraged import control, transient
 from miraged.errors import MiragedError
 from miraged.wire import Channel, Message
 
 T = TypeVar("T", bound=Message)
-
-_PATIENCE = 60
-_MAX_DAEMON_LOG = 1 << 20
 
 
 class DaemonGoneError(MiragedError):
@@ -38,24 +33,6 @@ def socket_path(state_dir: Path) -> Iterator[str]:
         yield f"/proc/self/fd/{folder}/{control.SOCKET}"
     finally:
         os.close(folder)
-
-
-def make_state_dir(state_dir: Path) -> None:
-    state_dir.mkdir(0o700, parents=True, exist_ok=True)
-    if state_dir.stat().st_uid != 0 or state_dir.stat().st_mode & 0o022:
-        raise MiragedError(f"the state folder {state_dir} must be root's, and writable by no other")
-
-
-def try_lock(state_dir: Path, name: str = control.LOCK) -> int | None:
-    """Whoever holds this lock is the folder's daemon."""
-    make_state_dir(state_dir)
-    lock = os.open(state_dir / name, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(lock)
-        return None
-    return lock
 
 
 class Client:
@@ -87,7 +64,7 @@ class Client:
         """A daemon that was only up for this caller has cleaned up and gone when this returns."""
         with contextlib.suppress(OSError, MiragedError):
             self.channel.sock.shutdown(socket.SHUT_WR)
-            self.channel.sock.settimeout(_PATIENCE)
+            self.channel.sock.settimeout(transient.PATIENCE)
             while True:
                 self.receive()
         self.channel.close()
@@ -109,42 +86,22 @@ def try_connect(state_dir: Path) -> Client | None:
         return None
 
 
-def _start_daemon(state_dir: Path, lock: int) -> Client:
-    import subprocess
-
-    ours, theirs = socket.socketpair()
-    with theirs, open(lock), (state_dir / "daemon.log").open("ab") as log:
-        if log.tell() > _MAX_DAEMON_LOG:
-            log.truncate(0)
-        passed = [lock, theirs.fileno()]
-        subprocess.Popen(
-            [sys.executable, "-I", "-m", "miraged.daemon", state_dir, *map(str, passed)],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=passed,
-            start_new_session=True,
-        )
+def _start_daemon(state_dir: Path) -> Client | None:
     try:
-        return Client(ours)
+        return Client(sock) if (sock := transient.start(state_dir)) else None
     except DaemonGoneError:
-        raise MiragedError(f"the daemon did not start; see {log.name}") from None
-
-
-def _service_is_coming(state_dir: Path) -> bool:
-    if (lock := try_lock(state_dir, control.SERVICE_LOCK)) is not None:
-        os.close(lock)
-    return lock is None
+        raise MiragedError(f"the daemon did not start; see {state_dir / transient.LOG}") from None
 
 
 def connect(state_dir: Path, *, start: bool) -> Client:
     require_root()
-    deadline = time.monotonic() + _PATIENCE
-    while not (client := try_connect(state_dir)):
+    deadline = time.monotonic() + transient.PATIENCE
+    # A daemon that was started early waits on its first connection, so that one must be taken.
+    while transient.is_early(state_dir) or not (client := try_connect(state_dir)):
         if not start:
             raise DaemonGoneError(f"no daemon is up on {state_dir}; `miraged daemon` starts one")
-        if not _service_is_coming(state_dir) and (lock := try_lock(state_dir)) is not None:
-            return _start_daemon(state_dir, lock)
+        if client := _start_daemon(state_dir):
+            break
         if time.monotonic() > deadline:
             raise OSError(errno.ETIMEDOUT, "its lock is held, and no daemon answers", state_dir)
         time.sleep(0.01)

@@ -13,8 +13,6 @@ from miraged.zones.messages import Program, Root
 
 VERSION = 1
 SOCKET = "control.sock"
-LOCK = "lock"
-SERVICE_LOCK = "service.lock"  # Held by `miraged daemon`, even while it waits for the other.
 
 
 class Create(Message, kw_only=True):

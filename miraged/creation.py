@@ -12,7 +12,7 @@ import msgspec
 from miraged import control, exposure
 from miraged.errors import MiragedError
 from miraged.evidence.records import Mount
-from miraged.paths import image_root
+from miraged.paths import image_root, plain
 from miraged.policy import loading, model
 from miraged.zones.messages import Root
 
@@ -34,12 +34,6 @@ class Options(TypedDict, total=False):
     labels: Mapping[str, str]
     prove: bool
     limits: Mapping[str, int | float]  # Each applies unless the policy's own is tighter.
-
-
-def plain(value: StrPath) -> str:
-    if not (value := os.fspath(value)) or not value.isprintable():
-        raise MiragedError(f"{value!a} is empty, or not printable UTF-8")
-    return value
 
 
 def variables(env: Mapping[str, str]) -> dict[bytes, bytes]:

@@ -1,9 +1,18 @@
 """Where miraged keeps things."""
 
+import os
 from pathlib import Path
+
+from miraged.errors import MiragedError
 
 DEFAULT_STATE_DIR = "/var/lib/miraged"
 CACHE_DIR = Path("/run/miraged-cache")
+
+
+def plain(value: str | os.PathLike[str]) -> str:
+    if not (value := os.fspath(value)) or not value.isprintable():
+        raise MiragedError(f"{value!a} is empty, or not printable UTF-8")
+    return value
 
 
 def shipped(folder: str) -> Path:

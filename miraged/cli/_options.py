@@ -1,20 +1,16 @@
 """The options that `run`, `create` and `exec` share."""
 
 import argparse
-import contextlib
 import os
 
-from miraged import control, creation
 from miraged.cli import add_state_dir
 from miraged.errors import MiragedError
-
-# Keeps the run's image from being pruned, for as long as this process lives.
-_held = contextlib.ExitStack()
+from miraged.paths import plain
 
 
 def _text(value: str) -> str:
     try:
-        return creation.plain(value)
+        return plain(value)
     except MiragedError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
@@ -73,22 +69,3 @@ def command_of(words: list[str]) -> list[bytes]:
     if not words:
         raise MiragedError("give a command to run, after --")
     return list(map(os.fsencode, words))
-
-
-def create_request(args: argparse.Namespace, command: list[bytes]) -> control.Create:
-    options = creation.Options(
-        policy=args.policy,
-        name=args.name,
-        evidence=args.evidence,
-        rootfs=args.rootfs,
-        image=args.image,
-        mounts=args.mount,
-        env=dict(args.env),
-        user=args.user,
-        workdir=args.workdir,
-        labels=dict(args.label),
-        prove=args.prove,
-    )
-    request = creation.request(args.state_dir, options, _held)
-    request.command, request.owned = command, bool(command)
-    return request

@@ -84,3 +84,28 @@ class Session:
         self._daemon.on_notice = self.narrator.hear
         self._daemon.call(control.Watch(self._sandbox), control.Done)
         return self._daemon
+
+
+def run(state_dir: Path, request: control.Create) -> int:
+    """Makes a sandbox for the command, and ends it with the command."""
+    with contextlib.closing(client.connect(state_dir, start=True)) as daemon:
+        created = daemon.call(request, control.Created)
+        with contextlib.closing(Session(state_dir, daemon, created.run)) as session:
+            session.narrator.say(f"run {created.run} ({created.name})")
+            session.narrator.proved(created)
+            code = None
+            try:
+                code = session.execute(Program(request.command))
+            finally:
+                _finish(session, control.Kill(created.run, code))
+    return code
+
+
+def _finish(session: Session, kill: control.Kill) -> None:
+    try:
+        session.call(kill)
+    except MiragedError:
+        if not session.narrator.ended:  # Otherwise something else ended it first.
+            raise
+    if session.narrator.ended:
+        session.narrator.conclude(session.narrator.ended)

@@ -7,7 +7,7 @@ import argparse
 import contextlib
 
 from miraged import client, control
-from miraged.cli import _options
+from miraged.cli import _options, _request
 from miraged.cli._narrator import Narrator
 
 ERROR_EXIT = USAGE_EXIT = 125
@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    request = _options.create_request(args, [])
+    request = _request.create_request(args, [])
     with contextlib.closing(client.connect(args.state_dir, start=True)) as daemon:
         created = daemon.call(request, control.Created)
     Narrator().proved(created)

@@ -13,11 +13,10 @@ import time
 from functools import partial
 from pathlib import Path
 
-from miraged import __version__, client, control, startup
+from miraged import __version__, client, startup, transient
 from miraged.cli import add_state_dir
 from miraged.errors import MiragedError
 
-_PATIENCE = 60
 _FAILED = "service.failed"
 
 
@@ -32,9 +31,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _take_lock(state_dir: Path, *, evict: bool) -> None:
-    deadline = time.monotonic() + _PATIENCE
-    for lock in (control.SERVICE_LOCK, control.LOCK):
-        while client.try_lock(state_dir, lock) is None:
+    deadline = time.monotonic() + transient.PATIENCE
+    for lock in (transient.SERVICE_LOCK, transient.LOCK):
+        while transient.try_lock(state_dir, lock) is None:
             _ask_to_leave(state_dir, evict)
             if time.monotonic() > deadline:
                 raise MiragedError(f"another process holds the lock of {state_dir}")

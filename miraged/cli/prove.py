@@ -13,7 +13,7 @@ from collections import Counter
 import msgspec
 
 from miraged import client, control
-from miraged.cli import _options, say
+from miraged.cli import _options, _request, say
 from miraged.cli._narrator import Narrator
 
 ERROR_EXIT = USAGE_EXIT = 125
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     args.prove = True
-    request = _options.create_request(args, [])
+    request = _request.create_request(args, [])
     request.owned = True
     with contextlib.closing(client.connect(args.state_dir, start=True)) as daemon:
         created = daemon.call(request, control.Created)

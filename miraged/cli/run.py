@@ -9,13 +9,9 @@ exits 125 on its own errors, 126 if the command cannot be run and 127 if it is n
 """
 
 import argparse
-import contextlib
 
-from miraged import client, control
+from miraged import transient
 from miraged.cli import _options
-from miraged.cli._session import Session
-from miraged.errors import MiragedError
-from miraged.zones.messages import Program
 
 ERROR_EXIT = USAGE_EXIT = 125
 TAKES_COMMAND = True
@@ -29,25 +25,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    request = _options.create_request(args, _options.command_of(args.argv))
-    with contextlib.closing(client.connect(args.state_dir, start=True)) as daemon:
-        created = daemon.call(request, control.Created)
-        with contextlib.closing(Session(args.state_dir, daemon, created.run)) as session:
-            session.narrator.say(f"run {created.run} ({created.name})")
-            session.narrator.proved(created)
-            code = None
-            try:
-                code = session.execute(Program(request.command))
-            finally:
-                _finish(session, control.Kill(created.run, code))
-    return code
+    command = _options.command_of(args.argv)
+    with transient.early(args.state_dir):
+        from miraged.cli import _request, _session
 
-
-def _finish(session: Session, kill: control.Kill) -> None:
-    try:
-        session.call(kill)
-    except MiragedError:
-        if not session.narrator.ended:  # Otherwise something else ended it first.
-            raise
-    if session.narrator.ended:
-        session.narrator.conclude(session.narrator.ended)
+        return _session.run(args.state_dir, _request.create_request(args, command))

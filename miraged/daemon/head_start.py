@@ -1,10 +1,15 @@
 """Work that begins before the supervisor's imports, so that other cores can do it meanwhile."""
 
+import functools
 import os
 import socket
 import subprocess
 import sys
-from typing import NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from miraged.kernel.programs import Loaded
 
 GATE, LAUNCHER = "miraged.gate", "miraged.zones"
 
@@ -21,9 +26,17 @@ _early: dict[str, Spawned] = {}
 
 
 def begin() -> None:
-    """Each does nothing until it is spoken to, and exits if this process does."""
+    """The children do nothing until they are spoken to, and exit if this process does."""
     for module in (GATE, LAUNCHER):
         _early[module] = spawn(module)
+    loading()
+
+
+@functools.cache
+def loading() -> "Future[Loaded]":
+    from miraged.kernel import programs
+
+    return ThreadPoolExecutor(1).submit(programs.load)
 
 
 def spawn(module: str) -> Spawned:

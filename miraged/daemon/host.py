@@ -18,7 +18,6 @@ from miraged.daemon.witnessing import OnAlert, Witnessing
 from miraged.detect.findings import Finding
 from miraged.evidence import records
 from miraged.evidence.store import Store
-from miraged.kernel import programs
 from miraged.kernel.enforcer import Enforcer, Sink
 from miraged.wire import Message
 from miraged.zones import claims, tools, trash
@@ -61,11 +60,10 @@ class Host:
         gate_process = gate.start_process()
         self._launcher = Child(head_start.LAUNCHER, None)
         later(lambda: asyncio.gather(gate_process.stop(), self._launcher.stop()))
-        loading = asyncio.get_running_loop().run_in_executor(None, programs.load)
-        # Not in threads: while a move waits for the kernel, so does the start of any thread.
+        loading = head_start.loading()
         self._keepers.cgroup.add(self._launcher.pid)
         gate_claim.cgroup.add(gate_process.pid)
-        self.enforcer = Enforcer(await loading)
+        self.enforcer = Enforcer(await asyncio.wrap_future(loading))
         self._started.callback(self.enforcer.close)
         loop = asyncio.get_running_loop()
         loop.add_reader(self.enforcer.ring_fd, self.enforcer.drain)

@@ -18,7 +18,7 @@ from typing import Literal
 
 import msgspec
 
-from miraged import client
+from miraged import client, transient
 from miraged.errors import MiragedError, describe
 from miraged.images import formats, sources
 from miraged.paths import image_root
@@ -117,7 +117,7 @@ class Images:
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        client.make_state_dir(self._state_dir)
+        transient.make_state_dir(self._state_dir)
         self._folder.mkdir(0o700, exist_ok=True)  # Images hold setuid files and device nodes.
         with _locked(self._folder, fcntl.LOCK_EX):
             self._clear_scratch()

@@ -59,11 +59,11 @@ def load(
 
 
 def _link(code: bytes, fds: dict[int, int]) -> bytes:
-    linked = []
-    for opcode, registers, offset, value in _INSTRUCTION.iter_unpack(code):
-        names_map = opcode == _LOAD_WIDE and registers >> 4 == _FROM_MAP
-        linked.append((opcode, registers, offset, fds[value] if names_map else value))
-    return b"".join(_INSTRUCTION.pack(*each) for each in linked)
+    linked = bytearray(code)
+    for number, (opcode, registers, _, value) in enumerate(_INSTRUCTION.iter_unpack(code)):
+        if opcode == _LOAD_WIDE and registers >> 4 == _FROM_MAP:
+            struct.pack_into("<i", linked, number * _INSTRUCTION.size + 4, fds[value])
+    return bytes(linked)
 
 
 def _compile(source: str) -> tuple[_Object, list[str]]:

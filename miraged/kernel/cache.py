@@ -23,7 +23,7 @@ _SEAL_SIZE = 32
 
 
 def remember(key: object, kind: type[T], make: Callable[[], tuple[T, Iterable[str]]]) -> T:
-    """`make` also names the files that it used. A change to any makes the entry stale."""
+    """`make` also names the files that it used. A new size or date on any makes the entry stale."""
     name = hashlib.sha256(msgspec.msgpack.encode([linux.boot_id(), key])).hexdigest()
     with contextlib.suppress(OSError, msgspec.DecodeError):
         body = _read(_folder() / name)
@@ -38,7 +38,7 @@ def remember(key: object, kind: type[T], make: Callable[[], tuple[T, Iterable[st
 
 def _stamps(files: Iterable[str]) -> dict[str, str]:
     found = ((file, os.stat(file)) for file in files)
-    return {file: f"{it.st_ino} {it.st_size} {it.st_ctime_ns}" for file, it in found}
+    return {file: f"{it.st_size} {it.st_mtime_ns}" for file, it in found}
 
 
 def _folder() -> Path:
