@@ -100,7 +100,7 @@ class Resolver:
             elif asked.rdtype == 1:
                 addresses = (answers.pop(0) if answers[1:] else answers[0]).split()
                 reply.answer.append(dns.rrset.from_text(asked.name, 0, "IN", "A", *addresses))
-            self.sock.sendto(reply.to_wire(), asker)
+            self.sock.sendto(reply.to_wire(want_shuffle=False), asker)
 
 
 @pytest.fixture(scope="module")
