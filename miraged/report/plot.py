@@ -12,7 +12,10 @@ def stretch(alert: Alert) -> list[int | None]:
     assert alert.series
     symbol_ms = alert.figures.get("symbol_ms", 0)
     steps = float(symbol_ms) * _SYMBOLS / max(alert.series.step_ms, 1e-3)
-    return alert.series.values[-max(_SYMBOLS, int(min(steps, _MOST_POINTS))) :]
+    values = alert.series.values
+    # Ticks come in spells, and the last one may have ended before the alert.
+    end = max((index + 1 for index, value in enumerate(values) if value is not None), default=0)
+    return values[:end][-max(_SYMBOLS, int(min(steps, _MOST_POINTS))) :]
 
 
 def ceiling(values: list[int | None]) -> int:
