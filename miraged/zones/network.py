@@ -2,14 +2,12 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import socket
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from miraged.addresses import DNS_PORT, GATE_PORT, GATE_V4, GATE_V6, ZONE_V4, ZONE_V6
 from miraged.errors import MiragedError
@@ -90,7 +88,7 @@ def ip(*commands: str, version: int | None = None, fds: Sequence[int] = ()) -> b
 
 def addresses() -> list[str]:
     """Of this thread's namespace."""
-    links: list[dict[str, Any]] = msgspec.json.decode(ip("address show"))
+    links = json.loads(ip("address show").decode(errors="replace"))  # A name may be any bytes.
     return [address["local"] for link in links for address in link["addr_info"]]
 
 
