@@ -50,6 +50,8 @@ class Furnisher:
             self._folder(Path(home), uid, uid, 0o700)
 
     def any_root(self, root: Root) -> User:
+        for link in filter(os.path.islink, ("/dev", "/proc")):  # bubblewrap might follow it.
+            os.unlink(link)
         for folder in ("/tmp", "/var/tmp"):
             self._folder(Path(folder), mode=0o1777)
         self._write("/etc/hostname", f"{HOSTNAME}\n".encode())

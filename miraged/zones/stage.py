@@ -52,9 +52,22 @@ class Stage:
             self.binds.append((str(node), f"/dev/{name}"))
         for mount in sorted(request.root.mounts, key=lambda mount: Path(mount.target).parts):
             try:
-                self.binds.append((self._mount(mount), mount.target))
+                self.binds.append((self._mount(mount), self._target(mount)))
             except (OSError, MiragedError) as error:
                 raise MiragedError(f"cannot mount {mount.source}: {describe(error)}") from None
+
+    def _target(self, mount: Mount) -> str:
+        """With no link in it: bubblewrap before 0.12 would follow one out of the zone."""
+        with rooted_at(self.root):
+            target = Path(os.path.realpath(mount.target))
+        if target.parts[1:2] in [(), ("proc",), ("dev",)]:
+            raise MiragedError(f"{mount.target} is a link to {target} in the sandbox's root")
+        for view, outer in self.binds:
+            if Path(outer) in target.parents:
+                inner = Path(view, target.relative_to(outer))
+                if os.path.realpath(inner) != str(inner):
+                    raise MiragedError(f"part of {mount.target} is a link in the mount at {outer}")
+        return str(target)
 
     def _new(self, *, folder: bool = True) -> str:
         path = self._base / str(next(self._numbers))

@@ -4,6 +4,7 @@ import os
 import socket
 import stat
 import subprocess
+import tempfile
 
 import pytest
 
@@ -200,3 +201,20 @@ def test_links_in_a_root_lead_nowhere_on_the_host(miraged, tmp_path):
     usr = f"{DEMO_DATA}/root/usr:/usr"
     run = miraged.run("cat /etc/hostname; touch /tmp/x", "--rootfs", root, "-m", usr)
     assert (run.code, run.stdout, list(outside.iterdir())) == (0, "sandbox\n", []), run.stderr
+
+
+def test_a_link_on_the_way_to_a_mount_point_makes_nothing_on_the_host(miraged, tmp_path):
+    """While it builds, bubblewrap keeps the host at /oldroot."""
+    root, outer = tmp_path / "root", tmp_path / "outer"
+    with tempfile.TemporaryDirectory(dir="/tmp") as outside:
+        os.chmod(outside, 0o1777)
+        for folder in (root, outer):
+            folder.mkdir()
+            (folder / "x").symlink_to(f"/oldroot{outside}")
+        for name in ("bin", "lib", "lib64"):
+            (root / name).symlink_to(f"usr/{name}")
+        (root / "dev").symlink_to(f"/oldroot{outside}/dev")
+        flags = "--rootfs", root, "-m", f"{DEMO_DATA}/root/usr:/usr", "-m", f"{outer}:/x/m"
+        assert miraged.run("ls /x/m", *flags).stdout == "x\n"
+        nested = miraged.run("true", "-m", f"{outer}:/w", "-m", f"{root}:/w/x/m")
+        assert (nested.code, "is a link" in nested.stderr, os.listdir(outside)) == (125, True, [])
