@@ -53,7 +53,7 @@ class Averager:
     """Means of the known values between any bounds, each in constant time."""
 
     def __init__(self, levels: Levels) -> None:
-        known = ~np.isnan(levels)
+        self.levels, known = levels, ~np.isnan(levels)
         self.places = np.flatnonzero(known)
         self.counts = np.concatenate([[0], np.cumsum(known)])
         self._totals = np.concatenate([[0.0], np.cumsum(levels[known])])
@@ -129,7 +129,8 @@ def _at_scale(
         if score >= limits.clock_score:
             halves = np.arange(2 * int((edges[-1] - start) / period) + 3) * period / 2
             marks = bounds[0] + (start + 0.5 + halves) * block
-            if clock := _read(series, marks, middle, score, float(np.exp(high - low)), limits):
+            steady = Averager(np.clip(series.levels, low, high))  # No spike outvotes its symbol.
+            if clock := _read(steady, marks, middle, score, float(np.exp(high - low)), limits):
                 yield replace(clock, since=int(bounds[0]))
 
 

@@ -29,6 +29,7 @@ _Choice = NDArray[np.bool_]
 _OFTEN_ALONE = 0.7
 _THREADS = 2  # Judged one by one as well, so that a steady thread cannot hide a sending one.
 _BRIEF_US = 250
+_BARELY_MS = 0.5
 
 
 def polls_clock(code: NDArray[np.uint64], machine: str) -> NDArray[np.bool_]:
@@ -54,6 +55,8 @@ def subject(
     step = at.astype(int)
     ticks, glances = samples["kind"] == TICK, samples["kind"] == GLANCE
     alone = samples["flags"] & ALONE > 0
+    barely_left = ticks.copy()  # Whoever came in between had little time to evict anything.
+    barely_left[ticks] = np.abs(np.diff(at[ticks], prepend=0) - 1) < _BARELY_MS
     traffic = samples["traffic"].astype(float)
 
     def mean(values: Levels, chosen: _Choice, span: int = 1) -> Levels:
@@ -83,7 +86,7 @@ def subject(
         carriers.append(Carrier("cache", unit, untouched))
         carriers.append(Carrier("cache", unit, glanced, span=GLANCE_STEPS))
         if sensor == "probe" and alone[own_ticks].sum() < _OFTEN_ALONE * own_ticks.sum():
-            carriers.append(Carrier("cache", unit, mean(traffic, own_ticks), untouched))
+            carriers.append(Carrier("cache", unit, mean(traffic, chosen & barely_left), untouched))
     felt = traffic if sensor == "probe" else samples["misses"].astype(float)
     heard = alone | (sensor == "probe")
     return Subject(
