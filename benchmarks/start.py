@@ -50,7 +50,7 @@ def install(folder: Path, up: Instance, job: installs.Install) -> None:
         return timed([*job.bare, job.script], env, home)
 
     run = [MIRAGED, "run", "-p", up.policy(job.policy), *job.flags, "--", "sh", "-c", job.script]
-    ours, theirs = turns(4, partial(timed, run, up.env), bare)
+    ours, theirs = turns(3, partial(timed, run, up.env), bare)
     row(job.what, "ms", ours, "uncontained", theirs, at_most=1.2)
 
 

@@ -5,11 +5,13 @@ import contextlib
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 FOLDER = "trash"
 
 _PLENTY = 1 << 30  # With less free than this, the next run may need the room at once.
+_worker = ThreadPoolExecutor(2)  # Of its own, so that a backlog holds up no other work.
 _deleting: set[asyncio.Future[None]] = set()
 
 
@@ -23,7 +25,7 @@ async def discard(state_dir: Path, folder: Path) -> None:
             (state_dir / FOLDER).mkdir(0o700, exist_ok=True)
             _delete_later(folder.rename(state_dir / FOLDER / os.urandom(8).hex()))
             return
-    await _delete(folder)
+    await asyncio.to_thread(_delete, folder)
 
 
 def resume(state_dir: Path) -> None:
@@ -37,11 +39,10 @@ async def finish() -> None:
 
 
 def _delete_later(folder: Path) -> None:
-    _deleting.add(task := asyncio.ensure_future(_delete(folder)))
-    task.add_done_callback(_deleting.discard)
+    _deleting.add(work := asyncio.wrap_future(_worker.submit(_delete, folder)))
+    work.add_done_callback(_deleting.discard)
 
 
-async def _delete(folder: Path) -> None:
+def _delete(folder: Path) -> None:
     """By rm, which copes with any depth that an agent can nest folders to."""
-    argv = ["/bin/rm", "-rf", "--one-file-system", "--", str(folder)]
-    await asyncio.to_thread(lambda: subprocess.run(argv, check=False))
+    subprocess.run(["/bin/rm", "-rf", "--one-file-system", "--", folder], check=False)
