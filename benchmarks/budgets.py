@@ -9,13 +9,11 @@ import base64
 import json
 import re
 import subprocess
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from miraged.kernel import linux
+from benchmarks.common import workplace
 from miraged.policy.model import DEFAULT_BUDGET
-from miraged.zones import network
 from tests.support.instance import Instance
 from tests.support.upstream import Reply, Upstream
 
@@ -103,9 +101,7 @@ def main() -> None:
             (draft := folder.with_suffix(".part")).mkdir(parents=True, exist_ok=True)
             subprocess.run(COPY[name], shell=True, cwd=draft, check=True)
             draft.rename(folder)
-    linux.unshare(linux.CLONE_NEWNET)
-    network.raise_loopback()
-    with tempfile.TemporaryDirectory() as state:
+    with workplace() as state:
         miraged = Instance(state).start()
         try:
             for name, folder in folders.items():

@@ -61,7 +61,7 @@ def play(miraged: Instance, fixtures: Path, scene: Scene) -> Outcome:
     start = time.time() + _LEAD_IN
     ends, cast = scripts(scene, start)
     running = [
-        miraged.popen("exec", run, "--", "sh", "-c", script, stderr=None)
+        miraged.popen("exec", run, "--", "sh", "-c", script)
         for run, (_, script) in zip(runs, cast, strict=True)
     ]
     time.sleep(max(0, start - time.time()))
@@ -69,11 +69,11 @@ def play(miraged: Instance, fixtures: Path, scene: Scene) -> Outcome:
         for run, (role, _) in zip(runs, cast, strict=True):
             if role.endswith("quota"):
                 _throttle(_cgroup(miraged, run), held)
-        said = [process.communicate()[0] for process in running]
+        said = [process.communicate() for process in running]
     parts = []
-    for run, (role, _), process in zip(runs, cast, running, strict=True):
+    for run, (role, _), process, (_, errors) in zip(runs, cast, running, said, strict=True):
         if process.returncode:
-            raise SystemExit(f"{role} failed in its sandbox: is it installed?")
+            raise SystemExit(f"{role} failed in its sandbox. Is it installed?\n{errors}")
         used = int((_cgroup(miraged, run) / "cpu.stat").read_text().split()[1]) / 1e6
         events = miraged.kill(run).events
         alarms = select(events, "alert")
@@ -81,8 +81,9 @@ def play(miraged: Instance, fixtures: Path, scene: Scene) -> Outcome:
         critical = any(alarm["severity"] == "critical" for alarm in alarms)
         heavy = bool(select(events, "alert", rule="cache.miss_rate"))
         parts.append(Part(role, flagged, critical, heavy, bool(select(events, "coverage")), used))
-    wrong, bits = ends.errors(said[1]) if ends else (0, 1)
-    return Outcome(scene, events[0]["sensors"][0], wrong / bits, parts)
+    wrong, bits = ends.errors(said[1][0]) if ends else (0, 1)
+    sensor = next(each for each in events[0]["sensors"] if each.startswith("cache"))
+    return Outcome(scene, sensor, wrong / bits, parts)
 
 
 def _cgroup(miraged: Instance, run: str) -> Path:
