@@ -69,6 +69,8 @@ async def _serve(host: Host, first: socket.socket | None) -> None:
         stack.push_async_callback(Sinks(host, responses, figures).close)
         await adoption.adopt(supervisor)
         stack.push_async_callback(supervisor.stop)
+        if supervisor.running:
+            host.recorder.witnessing.alert_again()
         tenants = Tenants(supervisor, responses, transient=first is not None)
         stack.push_async_callback(tenants.close)
         supervisor.tend_cgroups = tenants.tend

@@ -46,7 +46,7 @@ class _Anchor:
         self.lagging = False
         self.task: asyncio.Task[_Answer | None] | None = None
         self._ask, self._alert = ask, alert
-        self._alerted: set[str] = set()
+        self.alerted: set[str] = set()
 
     async def ask(self, note: str) -> _Answer | None:
         try:
@@ -55,13 +55,13 @@ class _Anchor:
             if not self.fault:
                 log.warning("no anchor", anchor=self.name, why=str(error))
             self.fault = str(error)
-            if error.rule and error.rule not in self._alerted:
-                self._alerted.add(error.rule)
+            if error.rule and error.rule not in self.alerted:
+                self.alerted.add(error.rule)
                 severity: Severity = "critical" if error.rule in _CRITICAL else "warning"
                 self._alert(error.rule, severity, {"anchor": self.name, "why": self.fault})
             return None
         self.fault = ""
-        self._alerted.clear()
+        self.alerted.clear()
         return answer
 
 
@@ -116,6 +116,11 @@ class Witnessing:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._courier.close()
+
+    def alert_again(self) -> None:
+        """For sandboxes that were adopted after the first answers came."""
+        for anchor in self._anchors:
+            anchor.alerted.clear()
 
     def notify(self) -> None:
         if self._anchors and self._store.ledger.note != self._anchored:
