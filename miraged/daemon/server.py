@@ -84,9 +84,9 @@ class Server:
                     channel.send(control.Refused(storable(describe(error))))
                 finally:
                     close_all(fds)
-        except WireError as error:
-            channel.send(control.Refused(str(error)))
-        except EOFError:
+        except (WireError, EOFError) as error:
+            if isinstance(error, WireError):
+                channel.send(control.Refused(str(error)))
             for sandbox in self._callers[channel]:
                 self._supervisor.end(sandbox, "caller_gone")
         finally:

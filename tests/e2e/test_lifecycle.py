@@ -8,7 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from miraged import control
+from miraged.client import try_connect
+from miraged.errors import MiragedError
 from miraged.paths import CACHE_DIR
+from miraged.policy import loading, model
 from tests.support.instance import MIRAGED, Instance, until
 from tests.support.machine import DEMO_DATA, cgroups_of, leftovers, processes_with
 
@@ -23,6 +27,17 @@ def test_nothing_is_left_when_run_returns(instance):
         process.communicate("\n")
     assert (process.returncode, leftovers(instance, cgroups)) == (3, [])
     assert instance.cli("ps").returncode == 1
+
+
+def test_a_caller_that_is_hung_up_on_for_a_bad_message_loses_its_sandbox(instance):
+    caller = try_connect(instance.start().state)
+    create = control.Create(name="owned", policy=model.encode(loading.load(None)), owned=True)
+    caller.call(create, control.Created)
+    assert list(instance.ps()) == ["owned"]
+    with pytest.raises(MiragedError):
+        caller.call(control.Done(), control.Done)
+    until(lambda: not instance.ps())
+    caller.close()
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
