@@ -1,12 +1,14 @@
 """From the options of `run` and `create` to the request for a sandbox."""
 
 import argparse
+import atexit
 import contextlib
 
 from miraged import control, creation
 
 # Keeps the run's image from being pruned, for as long as this process lives.
 _held = contextlib.ExitStack()
+atexit.register(_held.close)
 
 
 def create_request(args: argparse.Namespace, command: list[bytes]) -> control.Create:

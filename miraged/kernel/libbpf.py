@@ -189,14 +189,18 @@ def attach(program: int, cgroup: int, attach_type: int, replacing: int | None = 
 
 def kernel_offsets(fields: Sequence[tuple[str, str]]) -> list[int] | None:
     """The byte offset of each (struct, member) in the running kernel; None if it has no BTF."""
-    return cache.remember(fields, list[int], lambda: (_offsets(fields), [_BTF, __file__])) or None
+    try:
+        found = cache.remember(fields, list[int], lambda: (_offsets(fields), [_BTF, __file__]))
+    except OSError:  # It may pass, so it is not remembered.
+        return None
+    return found or None
 
 
 def _offsets(fields: Sequence[tuple[str, str]]) -> list[int]:
     library = _library()
     btf = ctypes.c_void_p(library.btf__parse_raw(_BTF.encode()))
     if not btf:
-        return []
+        raise OSError(ctypes.get_errno(), "cannot be parsed", _BTF)
 
     def find(type_id: int, wanted: bytes) -> int | None:
         address = library.btf__type_by_id(btf, type_id)

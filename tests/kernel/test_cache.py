@@ -1,10 +1,11 @@
 import os
+import resource
 
 import pytest
 
 from miraged import paths
 from miraged.errors import MiragedError
-from miraged.kernel import bytecode, cache, linux
+from miraged.kernel import bytecode, cache, libbpf, linux
 
 FILTER = {"verdict": (3, 0)}
 
@@ -51,6 +52,17 @@ def test_an_entry_does_not_serve_another_key(folder):
     [second] = set(folder.iterdir()) - {first}
     first.replace(second)
     assert remember(3, "other") == 3
+
+
+def test_a_failure_to_read_the_kernels_types_is_not_kept():
+    fields, limits = [("task_struct", "pid")], resource.getrlimit(resource.RLIMIT_NOFILE)
+    assert libbpf.kernel_offsets([("task_struct", "tgid")])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        assert libbpf.kernel_offsets(fields) is None
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert libbpf.kernel_offsets(fields)
 
 
 def behind_a_link(folder):
