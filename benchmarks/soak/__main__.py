@@ -26,7 +26,7 @@ AGENT = Path(__file__).with_name("agent.py").read_text()
 CHILDREN = ["miraged.gate", "miraged.zones"]
 # Memory can grow only in a process that lives on, so later phases kill fewer.
 PHASES = [["reload", "supervisor", *CHILDREN]] * 2 + [["reload", *CHILDREN]] + [["reload"]] * 3
-SLACK_MIB = 4  # For the allocator, which keeps some of each peak.
+SLACK_MIB = 4  # For caches, and garbage that waits hundreds of runs for a full collection.
 _RECOVERY_SECONDS = 5
 
 
@@ -142,7 +142,7 @@ class Soak:
         self.instance.close()
         left = leftovers(self.instance) + list(self.work.glob(".git/commondir"))
         require(not left, f"the daemon left {left}")
-        require(not self.footprint.counts()["BPF objects"], "the daemon left BPF objects")
+        until(lambda: not self.footprint.counts()["BPF objects"])  # The kernel frees them late.
 
 
 def soak(minutes: float, keep: Path | None) -> None:
@@ -157,8 +157,8 @@ def soak(minutes: float, keep: Path | None) -> None:
                 state.check_counts()
                 state.check_memory()
             state.check_end()
-        except (BreachError, AssertionError):
-            print(instance.log[-4000:])
+        except (BreachError, AssertionError) as breach:
+            print(f"{instance.log[-4000:]}\nFailed: {breach}", flush=True)
             if keep:
                 subprocess.run(["cp", "-a", folder, keep], check=True)
             raise

@@ -1,6 +1,7 @@
 """What the daemon holds. The soak has a cgroup tree of its own, so all that is there counts."""
 
 import contextlib
+import glob
 import os
 import re
 import secrets
@@ -45,23 +46,25 @@ def apart(work: Callable[[], None]) -> None:
     sys.exit(child.exitcode)
 
 
-def processes() -> dict[int, str]:
+def processes() -> list[int]:
     """All but this one and the analyst, which comes and goes with the load."""
     pids = (int(pid) for file in _ROOT.rglob("cgroup.procs") for pid in file.read_text().split())
-    named = {pid: Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ") for pid in pids}
-    return {
-        pid: name for pid, name in named.items() if pid != os.getpid() and "analyst" not in name
-    }
+    return [
+        pid
+        for pid in pids
+        for command in _each([pid], "cmdline", Path.read_text)
+        if command and pid != os.getpid() and "analyst" not in command
+    ]
 
 
 def mebibytes(pid: int) -> float:
     return int(Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0]) / 1024
 
 
-def _each(pids: dict[int, str], pattern: str, read: Callable[[Path], str]) -> Iterator[str]:
+def _each(pids: list[int], pattern: str, read: Callable[[Path], str]) -> Iterator[str]:
     for pid in pids:
-        for path in Path(f"/proc/{pid}").glob(pattern):
-            with contextlib.suppress(FileNotFoundError):
+        for path in map(Path, glob.glob(f"/proc/{pid}/{pattern}")):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
                 yield read(path)
 
 
@@ -71,7 +74,7 @@ class Footprint:
 
     def note(self, pid: int) -> None:
         """Before a daemon dies, so that a BPF object which outlives it is known for its own."""
-        for info in _each({pid: ""}, "fdinfo/*", Path.read_text):
+        for info in _each([pid], "fdinfo/*", Path.read_text):
             self._bpf |= {(kind, int(number)) for kind, number in _BPF_OBJECT.findall(info)}
 
     def counts(self) -> dict[str, int]:
