@@ -94,16 +94,18 @@ def thousand(first: int) -> list[r.Record]:
 def writing(host: Host) -> None:
     records, count = thousand(0), 200_000
 
-    def write(batch: int) -> None:
-        run = host.begin()
-        for at in range(0, count, batch):
-            run.append(records[at % 1000 : at % 1000 + batch])
-            if at % 1000 == 0:
-                run.flush()
+    def rate(batches: list[list[r.Record]]) -> float:
+        began, run = time.perf_counter(), host.begin()
+        for _ in range(count // len(records)):
+            for batch in batches:
+                run.append(batch)
+            run.flush()
         host.finish(run)
+        return count / (time.perf_counter() - began)
 
-    for how, batch in (("100 at a time", 100), ("singly", 1)):
-        [rates] = turns(ROUNDS, lambda b=batch: count / milliseconds(partial(write, b)) * 1000)
+    for how, size in (("100 at a time", 100), ("singly", 1)):
+        batches = [records[at : at + size] for at in range(0, len(records), size)]
+        [rates] = turns(ROUNDS, partial(rate, batches))
         row(f"Records signed and on disk, {how}", "a second", rates, at_least=500_000)
 
 
