@@ -75,10 +75,11 @@ class Watches:
         strays = dict(self._strays(enrolled))
         for name in strays.keys() - self._held:  # It sees only silence, so say why.
             log.info("has no network until it is attached", cgroup=ascii(name))
-        self._held, self._enrolled = set(strays), enrolled
+        self._held = set(strays)
         held = [pid for pids in strays.values() for pid in pids]
         self._bar(kit, held)
         pause.resume(paused - set(map(int, held)))
+        self._enrolled = enrolled
         return [f"the watch on {name}" for name in missing]
 
     def _covers(self, name: str) -> bool:

@@ -18,6 +18,7 @@ from miraged.zones.messages import Guarded
 
 # A deeper folder could hold what only a link can name, and no walk by path would find.
 _MAX_PATH = 3500
+_MAX_CONFIG = 64 << 10
 _FOLLOW_NO_LINK = 0x200000
 
 # The settings that run nothing and name no other file, by section.
@@ -59,10 +60,9 @@ def disarm(guarded: Guarded) -> tuple[list[str], list[str]]:
             visit.below(view, sweep.run)
         finally:
             os.close(view)
-    except FileNotFoundError:
-        pass
     except (OSError, MiragedError) as error:
-        sweep.faults.append(describe(error))
+        if os.path.lexists(guarded.source):
+            sweep.faults.append(describe(error))
     return sweep.moved, sweep.faults
 
 
@@ -71,6 +71,7 @@ class _Sweep:
         self.moved: list[str] = []
         self.faults: list[str] = []
         self._source = guarded.source
+        self._trees: list[Path] = []  # Each has a new `.git` file or link, to any repository.
         self._guarded = {Path(os.fsdecode(path)) for path in guarded.paths}
 
     def run(self) -> None:
@@ -81,6 +82,8 @@ class _Sweep:
                 self._set_aside(folder)
             elif guards.is_git_folder(folder, entries):
                 repositories.add(folder)
+            if entries and self._is_new(folder / ".git") and not os.path.isdir(folder / ".git"):
+                self._trees.append(folder)
         # Innermost first, since one may lie in another's hooks.
         for git in sorted(repositories, reverse=True):
             try:
@@ -91,7 +94,7 @@ class _Sweep:
     def _repository(self, git: Path, *, is_worktree: bool) -> None:
         if self._is_new(git / "config"):
             self._filter(git / "config")
-        for control in set(guards.controls(git, self._source)) - {git / "config"}:
+        for control in set(guards.controls(git, self._source, self._trees)) - {git / "config"}:
             if self._is_new(control) and not _is_harmless(control, is_worktree=is_worktree):
                 self._set_aside(control)
 
@@ -100,7 +103,9 @@ class _Sweep:
 
     def _filter(self, config: Path) -> None:
         found = config.lstat()
-        content = users.read(str(config))
+        # A copy for each of many hard links would fill the disk.
+        small = found.st_nlink == 1 and found.st_size <= _MAX_CONFIG
+        content = users.read(str(config)) if small else b""
         inert = b"".join(line + b"\n" for line in inert_lines(content))
         if not stat.S_ISREG(found.st_mode) or (inert, len(inert)) != (content, found.st_size):
             self._set_aside(config)

@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from miraged.errors import MiragedError
@@ -83,9 +83,13 @@ class Guards:
             self.read_only |= {p.resolve() for p in links if p.is_symlink() and p.exists()}
 
 
-def controls(git: Path, source: str) -> Iterator[Path]:
-    """The files and folders that say what git runs. A link on the way to one stands for it."""
-    for named in [*(git / name for name in _GIT_CONTROLS), *_named_in_config(git, source)]:
+def controls(git: Path, source: str, trees: Collection[Path] = ()) -> Iterator[Path]:
+    """The files and folders that say what git runs. A link on the way to one stands for it.
+
+    `trees` are further work trees, in each of which a relative `hooksPath` is looked up afresh.
+    """
+    own = [git / name for name in _GIT_CONTROLS]
+    for named in [*own, *_named_in_config(git, source, trees)]:
         path = Path(os.path.normpath(next(filter(os.path.islink, named.parents[::-1]), named)))
         if path.name and os.path.lexists(path):
             yield path
@@ -103,12 +107,13 @@ def is_git_folder(folder: Path, entries: list[os.DirEntry[str]]) -> bool:
     return "head" in names and ("commondir" in names or {"objects", "refs"} <= names)
 
 
-def _named_in_config(git: Path, source: str) -> Iterator[Path]:
+def _named_in_config(git: Path, source: str, trees: Collection[Path]) -> Iterator[Path]:
     """A folder of hooks, and files of further settings, that lie in the mount."""
     for key, value in _NAMED_IN_CONFIG.findall(users.read(f"{git}/config")):
         named = Path(os.fsdecode(value.strip()))
         if not named.is_absolute():
-            yield (git if key.lower() == b"path" else git.parent) / named
+            starts = [git] if key.lower() == b"path" else [git.parent, *trees]
+            yield from (start / named for start in starts)
         elif named.is_relative_to(source):
             yield "/" / named.relative_to(source)
 

@@ -25,7 +25,7 @@ class User(NamedTuple):
 def read(path: str) -> bytes:
     """A file of the zone's, which may be missing, endless or a pipe."""
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with open(path, "rb", opener=lambda at, flags: os.open(at, flags | os.O_NONBLOCK)) as file:
             return file.read(_MAX_FILE) or b""
     except OSError:
         return b""

@@ -104,6 +104,28 @@ def test_nor_can_a_link_on_the_way_to_them(miraged, repo, target):
     assert [path.name.partition("-")[0] for path in repo.glob("tools*")] == ["tools.untrusted"]
 
 
+def test_nor_can_a_new_work_tree_supply_them(miraged, repo):
+    git(repo, "config", "core.hooksPath", "hooks")
+    (repo / "hooks").mkdir()
+    script = f"{COMMIT}; git worktree add -q --detach sub; mkdir sub/hooks; touch sub/hooks/x"
+    miraged.run(script, "-m", f"{repo}:/w:rw", "-w", "/w")
+    [hook] = repo.glob("sub/*/x")
+    assert (hook.parent.name[:15], (repo / "hooks").is_dir()) == ("hooks.untrusted", True)
+
+
+def test_odd_configurations_cost_the_host_no_descriptor_and_no_disk(instance, repo):
+    script = """printf '[user]\\nname = a\\n[alias]' > c
+        for i in $(seq 50); do
+            mkdir -p a$i/config a$i/hooks b$i/.git; ln c b$i/.git/config
+        done"""
+    descriptors = f"/proc/{instance.start().daemon.pid}/fd"
+    instance.run("true", "-m", f"{repo}:/w:rw")
+    before = len(os.listdir(descriptors))
+    instance.run(script, "-m", f"{repo}:/w:rw", "-w", "/w")
+    assert len(os.listdir(descriptors)) < before + 25
+    assert [path.stat().st_size for path in repo.glob("b*/.git/config")] == [0] * 50
+
+
 def test_a_sandbox_that_died_with_the_daemon_is_cleared_up_after_too(instance, repo):
     lay(instance.start(), repo, TRAPS["config"])
     instance.stop(signal.SIGKILL)
