@@ -123,6 +123,11 @@ class Proxy(BaseHTTPRequestHandler):
                 self.reply(200, body[BLOCK : 2 * BLOCK] + body[:BLOCK] + body[2 * BLOCK :])
             case "stops_after_a_block":
                 self.reply(200, body[:BLOCK])
+            case "drips":
+                self.reply(200, b"", len(body))
+                for byte in body:
+                    self.wfile.write(bytes([byte]))
+                    time.sleep(0.001)
             case "truncates":
                 self.reply(200, most)
             case "appends":
