@@ -91,7 +91,7 @@ def _step(times: Levels, lines: Sequence[int]) -> float:
         raise MiragedError(f"line {lines[int(np.argmin(timed))]} has no time")
     steps = np.diff(times)
     usual = float(np.median(steps))
-    for at in np.flatnonzero((steps <= 0) | (np.abs(steps - usual) > usual * _UNEVEN))[:1]:
+    for at in np.flatnonzero((steps <= 0) | (np.abs(steps - usual) > usual * _UNEVEN))[:1].tolist():
         if steps[at] <= 0:
             raise MiragedError(f"line {lines[at + 1]}: the time does not rise")
         kind = "a gap" if steps[at] > 1.9 * usual else "an uneven step"
