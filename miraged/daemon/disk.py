@@ -48,14 +48,15 @@ class Reserve:
         self.keep()
 
 
-async def find_hog(sandboxes: list[Sandbox], reserve: Reserve) -> tuple[Sandbox, int] | None:
-    """A sandbox whose own files explain most of the room that has gone since it started."""
+async def find_hogs(sandboxes: list[Sandbox], reserve: Reserve) -> dict[Sandbox, int]:
+    """Each sandbox whose files explain most of the room that has gone since it started."""
     own = [box for box in sandboxes if box.free_at_start]
     sizes = await asyncio.to_thread(lambda: list(map(_used_by, own)))
-    for sandbox, size in sorted(zip(own, sizes, strict=True), key=lambda pair: -pair[1]):
-        if size >= max(reserve.size, (sandbox.free_at_start - reserve.free) // 2):
-            return sandbox, size
-    return None
+    return {
+        sandbox: size
+        for sandbox, size in zip(own, sizes, strict=True)
+        if size >= max(reserve.size, (sandbox.free_at_start - reserve.free) // 2)
+    }
 
 
 def _used_by(sandbox: Sandbox) -> int:
@@ -74,16 +75,17 @@ def _unlinked(sandbox: Sandbox, scratch: Path) -> int:
     held: dict[int, int] = {}
     with contextlib.suppress(OSError):  # The sandbox has just ended.
         size = os.statvfs(scratch).f_blocks
-        for link in _links(sandbox.built.cgroup.pids()):
+        # A process whose first thread has exited shows its files only under the others.
+        for link in _links((sandbox.built.cgroup.path / "cgroup.threads").read_text().split()):
             with contextlib.suppress(OSError):
                 if not (found := os.stat(link)).st_nlink and os.statvfs(link).f_blocks == size:
                     held[found.st_ino] = found.st_blocks * 512
     return sum(held.values())
 
 
-def _links(pids: list[int]) -> Iterator[str]:
-    """To each file that these processes have open or mapped."""
-    for folder in (f"/proc/{pid}/{kind}" for pid in pids for kind in ("fd", "map_files")):
+def _links(threads: list[str]) -> Iterator[str]:
+    """To each file that these threads have open or mapped."""
+    for folder in (f"/proc/{tid}/{kind}" for tid in threads for kind in ("fd", "map_files")):
         with contextlib.suppress(OSError):
             yield from (f"{folder}/{name}" for name in os.listdir(folder))
 

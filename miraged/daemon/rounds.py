@@ -38,7 +38,7 @@ class Rounds:
         self._responses = responses
         self._vigil = vigil
         self._short = False  # Of disk.
-        self._hog: Sandbox | None = None
+        self._hogs: dict[Sandbox, int] = {}
 
     async def run(self) -> None:
         """Signing may wait for the disk, and the checks must not."""
@@ -91,21 +91,27 @@ class Rounds:
         await self._responses.alerting.save()
 
     async def _check_disk(self, writable: bool) -> bool:
-        """True if every run must stop. If one filled the disk, the others use the reserve."""
+        """True if every run must stop. If some filled the disk, the others use the reserve."""
         reserve = self._host.reserve
         was_short, self._short = self._short, reserve.low
         if not self._short:
-            self._hog = None
+            self._hogs = {}
             reserve.keep()
             return not writable
+        figures = {"free_bytes": reserve.free}
         if not was_short:
-            figures = {"free_bytes": reserve.free}
-            if found := await disk.find_hog(self._supervisor.running, reserve):
-                self._hog, figures["culprit_bytes"] = found
-                self._responses.on_sandbox(self._hog, DISK_FULL, "warning", figures)
+            self._hogs = await disk.find_hogs(self._supervisor.running, reserve)
+            for hog, size in self._hogs.items():
+                self._responses.on_sandbox(
+                    hog, DISK_FULL, "warning", figures | {"culprit_bytes": size}
+                )
+            if self._hogs:
                 return False
             self._responses.tell_operator(DISK_FULL, figures)
-        return not self._hog or not writable
+        elif self._hogs and reserve.free < reserve.size // 2:  # They were not the whole cause.
+            self._hogs = {}
+            self._responses.tell_operator(DISK_FULL, figures)
+        return not self._hogs or not writable
 
     def _tend(self, sandbox: Sandbox, held: str) -> Awaitable[None] | None:
         """Returns any freeze or thaw that is due. A task for each idle sandbox costs too much."""
@@ -115,6 +121,6 @@ class Rounds:
         sandbox.notice_thaw()
         if self._vigil.check_log(sandbox):
             return sandbox.freeze(LOG_FULL)
-        if held := DISK_FULL if sandbox is self._hog else held:
+        if held := DISK_FULL if sandbox in self._hogs else held:
             return sandbox.freeze(held)
         return sandbox.thaw(f"{sandbox.frozen_by} is over") if sandbox.frozen_by in HOLDS else None

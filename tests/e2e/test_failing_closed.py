@@ -248,6 +248,16 @@ def test_the_sandbox_that_fills_the_disk_is_the_only_one_frozen(small_disk, fill
     assert (run.records("state"), len(run.records("http"))) == ([], 1)
 
 
+def test_every_run_is_frozen_if_the_disk_goes_on_filling_after_its_culprit(small_disk):
+    for name in ("hog", "neighbour"):
+        small_disk.create(name)
+    small_disk.exec("hog", "cat /dev/zero > /tmp/f 2>/dev/null &")
+    until(lambda: not (small_disk.state / "reserve").exists())
+    assert states(small_disk) == {"hog": "frozen", "neighbour": "running"}
+    small_disk.exec("neighbour", "head -c 99M /dev/zero > /tmp/f 2>/dev/null &")
+    until(lambda: states(small_disk)["neighbour"] == "frozen")
+
+
 def test_a_freeze_by_the_operator_outlasts_one_for_the_disk(small_disk):
     for name in ("kept", "other"):
         small_disk.create(name)
