@@ -284,7 +284,7 @@ class Supervisor:
         for sandbox in self.running:
             sandbox.held.close()
             await self.host.gate.close(sandbox)
-        for shared in self.proxies.values():
+        for shared in list(self.proxies.values()):  # A sandbox may end meanwhile.
             await shared.halt()
         for sandbox in self.running:
             self.host.settle(sandbox.zone)
