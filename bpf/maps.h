@@ -9,4 +9,6 @@ BPF_LPM_TRIE(rules, struct rule_key, struct rule, 1 << 20);
 BPF_TABLE("lru_hash", u64, struct dialer, dialers, 8192); /* by socket cookie */
 BPF_TABLE("lru_hash", struct source, u64, sources, 8192); /* to socket cookie */
 BPF_ARRAY(offsets, struct offsets, 1);
+BPF_ARRAY(spare_taken, u64, 1);  /* Events that were sent past their zone's share, */
+BPF_ARRAY(spare_credit, u64, 1); /* and how many may have been. */
 BPF_RINGBUF_OUTPUT(ring, 1024);

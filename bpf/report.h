@@ -1,5 +1,6 @@
 /* Counting is exact and unconditional. Itemising runs on credit that the supervisor grants as it
- * reads, so no zone can fill the ring, even while nothing reads it. */
+ * reads, so no zone can fill the ring, even while nothing reads it. Half of the ring is shared out
+ * among the zones, and the other half goes to whoever comes first. */
 
 /* Where /proc/kallsyms hides addresses, bcc takes the kernel for an old one, and redefines these
  * as a helper that cgroup programs may not call. */
@@ -7,9 +8,21 @@
 #undef bpf_probe_read_kernel_str
 #undef bpf_probe_read_user
 
-static __always_inline bool take_credit(struct tally *tally, u64 credit)
+static __always_inline bool take_spare(void)
 {
-	if (tally->reported < credit)
+	u32 first = 0;
+	u64 *taken = spare_taken.lookup(&first);
+	u64 *credit = spare_credit.lookup(&first);
+
+	if (!taken || !credit || *taken >= *credit)
+		return false;
+	__sync_fetch_and_add(taken, 1);
+	return true;
+}
+
+static __always_inline bool take_credit(struct tally *tally, struct credit *credit)
+{
+	if (tally->reported < credit->sure || (tally->reported < credit->most && take_spare()))
 		return true;
 	__sync_fetch_and_add(&tally->suppressed, 1);
 	return false;
@@ -90,7 +103,7 @@ static __always_inline struct tally *count_denial(struct zone *zone, struct even
 	if (!count || reason >= REASONS)
 		return NULL;
 	__sync_fetch_and_add(&count->denied[reason], 1);
-	if (!take_credit(&count->denials, zone->denial_credit))
+	if (!take_credit(&count->denials, &zone->denial_credit))
 		return NULL;
 	return &count->denials;
 }
@@ -124,7 +137,7 @@ static __always_inline struct tally *process_tally(struct zone *zone, struct eve
 	if (!zone || !(zone->flags & ZONE_TRACED))
 		return NULL;
 	count = counts.lookup(&id);
-	if (!count || !take_credit(&count->processes, zone->process_credit))
+	if (!count || !take_credit(&count->processes, &zone->process_credit))
 		return NULL;
 	return &count->processes;
 }

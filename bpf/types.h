@@ -32,12 +32,18 @@ struct address {
 #define ZONE_PASSIVE 16     /* Nothing that it does is refused. */
 #define ZONE_OBSERVED 32    /* Nor is it judged. */
 
+/* Events are itemised until `reported` reaches `sure`, and on to `most` while there is spare room. */
+struct credit {
+	u64 sure;
+	u64 most;
+};
+
 /* A zone is known by the id of its cgroup. Only the supervisor writes this. */
 struct zone {
 	struct address v4;
 	struct address v6;
-	u64 denial_credit; /* Events are itemised until `reported` reaches the credit. */
-	u64 process_credit;
+	struct credit denial_credit;
+	struct credit process_credit;
 	u64 flags;
 	u64 lease; /* When those rules lapse, on the monotonic clock. */
 };

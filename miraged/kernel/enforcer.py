@@ -23,6 +23,7 @@ PROCESS_RATE = (20_000, 2000)
 # Traffic that passes no gate stops this long after the supervisor last granted anything.
 LEASE_NS = 5 * 10**9
 
+_FIRST = bytes(4)  # An array's key.
 _ADDRESSES = [layout.pack_address(ip_address(address)) for address in (ZONE_V4, ZONE_V6)]
 
 
@@ -35,11 +36,13 @@ class _Allowance:
         self._then = time.monotonic()
         self.read = 0
 
-    def credit(self, window: int) -> int:
+    def credit(self, window: int) -> tuple[int, int]:
+        """As `struct credit`. A window of nothing stops all itemising."""
         now = time.monotonic()
         earned = self._limit + (now - self._then) * self.per_second
         self._limit, self._then = min(earned, self.read + self._burst), now
-        return min(int(self._limit), self.read + window)
+        most = int(self._limit) if window else self.read
+        return min(most, self.read + window), most
 
 
 class Enforced:
@@ -97,7 +100,7 @@ class Enforced:
 
     def grant(self) -> None:
         window = self._enforcer.window if self.itemise else 0
-        credit = self.denials.credit(window), self.processes.credit(window)
+        credit = *self.denials.credit(window), *self.processes.credit(window)
         lease = time.monotonic_ns() + LEASE_NS if self._flags & layout.LEASED else 0
         entry = layout.ZONE.pack(*_ADDRESSES, *credit, self._flags, lease)
         if entry != self._entry:
@@ -151,28 +154,34 @@ class Enforcer:
         self._taken: list[bytes] = []
         self._ring = libbpf.Ring(self.ring_fd, self._taken.append)
         self._unread: dict[bytes, list[bytes]] = {}  # By zone. A sink that fails costs no other.
+        self._room = loaded.maps["ring"].capacity // layout.LARGEST_EVENT
+        self._spare = b""
+        self.drain()
         offsets = libbpf.kernel_offsets(layout.OFFSET_FIELDS)
         self.sees_commands = offsets is not None
         if offsets:
-            loaded.maps["offsets"][bytes(4)] = layout.OFFSETS.pack(*offsets)
+            loaded.maps["offsets"][_FIRST] = layout.OFFSETS.pack(*offsets)
         self._tracepoints = [
             libbpf.call("bpf_raw_tracepoint_open", point, loaded.programs[name])
             for name, point in programs.TRACEPOINTS.items()
         ]
 
     def add(self, zone_id: int, kind: Zone, flags: int, sink: Sink) -> Enforced:
-        # Every zone's unread events, of both kinds, must fit in the ring together.
+        # Every zone's window, of both kinds, must fit in half of the ring together.
         shares = 4 << len(self.zones).bit_length()
-        window = max(1, self.loaded.maps["ring"].capacity // layout.LARGEST_EVENT // shares)
+        window = max(1, self._room // shares)
         if window != self.window:
             self.window = window
             for zone in self.zones.values():
                 zone.grant()
+            self.drain()  # What was sent under the wider windows would take the new zone's room.
         self.zones[zone_id] = Enforced(self, zone_id, kind, flags, sink)
         return self.zones[zone_id]
 
     def drain(self) -> None:
+        spare = self.loaded.maps["spare_taken"][_FIRST]
         self._ring.drain()
+        self._grant_spare(spare)
         for key, events in groupby(self._taken, layout.EVENT_ZONE):
             self._unread.setdefault(key, []).extend(events)
         self._taken.clear()
@@ -180,6 +189,12 @@ class Enforcer:
             key, unread = self._unread.popitem()
             if zone := self.zones.get(layout.ZONE_ID.unpack(key)[0]):
                 zone.deliver(unread)
+
+    def _grant_spare(self, taken: bytes) -> None:
+        """`taken` was counted before the ring was last emptied."""
+        if taken != self._spare:
+            self._spare, credit = taken, layout.COUNT.unpack(taken)[0] + self._room // 2
+            self.loaded.maps["spare_credit"][_FIRST] = layout.COUNT.pack(credit)
 
     def close(self) -> None:
         self._ring.close()

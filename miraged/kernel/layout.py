@@ -20,9 +20,9 @@ OWN_LOOPBACK, MARK_PASSES, TRACED, LEASED, PASSIVE, OBSERVED = 1, 2, 4, 8, 16, 3
 CALL, REPLY, DIRECT, INBOUND, OWN, NEIGHBOUR = range(6)
 MAX_CGROUP_LEVEL = 16
 
-ZONE_ID = struct.Struct("Q")
+ZONE_ID = COUNT = struct.Struct("Q")
 IFINDEX = struct.Struct("I")
-ZONE = struct.Struct("16s16s4Q")
+ZONE = struct.Struct("16s16s6Q")
 OWN_LINK = struct.Struct("Q8s")
 COUNTS = struct.Struct(f"{8 + len(REASONS)}Q")
 OFFSETS = struct.Struct("5I")

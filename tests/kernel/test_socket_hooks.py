@@ -128,6 +128,21 @@ def test_a_flood_is_counted_exactly_and_costs_a_neighbour_nothing(hooked):
     assert [type(record) for record in quiet.take()] == [Socket] * 13
 
 
+def test_a_burst_past_a_zones_share_is_itemised_while_there_is_spare_room(
+    hooked, enforcer, monkeypatch
+):
+    monkeypatch.setattr(enforcement, "DENIAL_RATE", (10**6, 1))
+    bursty, noisy, quiet = zones = hooked(0), hooked(0), hooked(0)
+    monkeypatch.setattr(enforcer, "window", 13)
+    for zone, count in ((bursty, 997), (noisy, 100_003), (quiet, 17)):
+        zone.enforced.grant()
+        zone.python(FLOOD.format(count))
+    assert [type(record) for record in bursty.take()] == [Socket] * 997
+    assert [type(record) for record in quiet.take()] == [Socket] * 13 + [Suppressed]
+    assert type(noisy.take()[-1]) is Suppressed
+    assert not any(zone.enforced.settled.denials.lost for zone in zones)
+
+
 def test_events_that_find_the_ring_full_are_counted_as_lost(hooked, enforcer, monkeypatch):
     monkeypatch.setattr(enforcement, "DENIAL_RATE", (10**6, 1))
     zone = hooked(0)
