@@ -234,3 +234,12 @@ def test_a_filter_in_another_chain_is_not_taken_to_run_first(miraged, site):
     [alert, *_] = until(lambda: select(miraged.events(box.name), "alert", rule="hook.missing"))
     assert alert["figures"]["hooks"] == f"tc filter miraged_receive on {box.link}"
     miraged.cli("kill", box.name, check=True)
+
+
+@pytest.mark.parametrize("count", [200, 201])
+def test_the_start_record_lists_a_containers_first_200_mounts(miraged, site, tmp_path, count):
+    # Its root, /dev and /usr are three more.
+    box = site.start(mounts=[mount(tmp_path, f"/m{number}") for number in range(count - 3)])
+    box.attach(miraged)
+    targets = [each["target"] for each in miraged.events(box.name)[0]["mounts"]]
+    assert (len(targets), f"/m{count - 4}" in targets) == (200, count == 200)

@@ -46,6 +46,12 @@ def exchange(gate, rest=lambda line: b"", path=lambda: "/", head=b"HTTP/1.1 204 
     return "" if reply.startswith("HTTP/1.1 204") else reply or "no reply"
 
 
+def denials(count, gate):
+    sandbox = gate.open()
+    sandbox.raw("GET http://no.example.test/ HTTP/1.1\r\n\r\n" * count)
+    return "suppressed" * (len(sandbox.reasons()) < count)
+
+
 def head_bytes(size, gate):
     return exchange(gate, lambda line: b"\r\nX: ".ljust(size - len(line) - 4, b"a"))
 
@@ -105,6 +111,7 @@ def proxy_connections(count, gate):
 
 @pytest.mark.timeout(30)
 @each(
+    ("gate", "Denials recorded | 200 at once", 200, denials, "suppressed", 100),
     ("gate", "head | 32 KiB", 32 * KIB, head_bytes, "over 32768 bytes"),
     ("gate", "100 lines", 100, head_lines, "over 100 header lines"),
     ("gate", "query | 8 KiB", 8 * KIB, target, "over 8192 bytes"),

@@ -50,12 +50,27 @@ def file(size, host, _):
         assert len(box.read_file("/tmp/file")) == size
 
 
+def denials(count, host, _):
+    dial = "s = socket.socket(type=socket.SOCK_DGRAM); s.connect_ex(('198.18.0.1', 9))"
+    run = host.run(["python3", "-Sc", f"import socket\nfor _ in range({count}): {dial}"])
+    return "suppressed" * (len(run.records("socket", port=9)) < count)
+
+
+def command(length, host, _):
+    argv = ["curl", "-sA", "", "http://no.example.test/"]
+    argv[2] = "a" * (length - len(" ".join(argv)) - 1)  # The last word ends in a NUL too.
+    [denial] = host.run(argv).records("http")
+    return "cut" * (denial["command"] != " ".join(argv))
+
+
 @pytest.mark.timeout(60)
 @each(
     ("sandboxes", "Up to 63 letters", 63, name, "up to 63 letters"),
     ("sandboxes", "At most 100", 100, mounts, "at most 100 mounts"),
     ("sandboxes", "over 2,000 things", 2000, guards, "over 2000"),
     ("sandboxes", "At least 8 MiB", 8 * MIB, disk, "8 MiB", -1),
+    ("architecture", "1,000 at once", 1000, denials, "suppressed", 500),
+    ("evidence", "its first 192 bytes", 192, command, "cut"),
     ("python", "10 MiB by default", 10 * MIB, output, "truncated"),
     ("python", "100 MiB by default", 100 * MIB, file, "104,857,600 bytes"),
 )
