@@ -22,7 +22,7 @@ with startup.importing():
     from miraged.gate.messages import Configure
     from miraged.gate.service import serve
     from miraged.kernel.privileges import confine
-    from miraged.policy.model import public_suffix_file
+    from miraged.policy.targets import public_suffix_file
     from miraged.wire import Channel
 
 

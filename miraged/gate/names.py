@@ -5,7 +5,8 @@ from ipaddress import ip_network
 
 from miraged.addresses import VIRTUAL_V4
 from miraged.gate.limits import MAX_NAMES
-from miraged.policy.model import Policy, rule_endpoint
+from miraged.policy.model import Policy
+from miraged.policy.targets import rule_endpoint
 
 _RANGE = ip_network(VIRTUAL_V4)
 _SHARED = str(_RANGE[1])

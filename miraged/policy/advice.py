@@ -14,9 +14,10 @@ from miraged.evidence.records import Dns, Http, Socket, Tunnel
 from miraged.policy import normal
 from miraged.policy.addresses import is_private
 from miraged.policy.matching import Matcher
-from miraged.policy.model import READ_METHODS, Allow, Policy, Repository, rule_url
+from miraged.policy.model import READ_METHODS, Allow, Policy, Repository
 from miraged.policy.normal import Url
 from miraged.policy.presets import PRESETS
+from miraged.policy.targets import rule_url
 from miraged.text import printable
 
 # A denial for any other reason is of something that no rule can allow.

@@ -7,7 +7,8 @@ import msgspec
 
 from miraged.errors import MiragedError
 from miraged.paths import shipped
-from miraged.policy.model import Policy, rule_url
+from miraged.policy.model import Policy
+from miraged.policy.targets import rule_url
 
 
 def shipped_names() -> list[str]:

@@ -22,11 +22,10 @@ from miraged.policy.model import (
     Kind,
     Policy,
     Repository,
-    rule_endpoint,
-    rule_url,
 )
 from miraged.policy.normal import Url, is_address, query_keys
 from miraged.policy.presets import PLAIN, PRESETS, Headers, Preset, Shape
+from miraged.policy.targets import rule_endpoint, rule_url
 
 T = TypeVar("T")
 

@@ -15,8 +15,9 @@ from typing import Any
 import msgspec
 
 from miraged.errors import MiragedError, describe
-from miraged.policy.model import Repository, rule_url
+from miraged.policy.model import Repository
 from miraged.policy.normal import is_address
+from miraged.policy.targets import rule_url
 
 TIMEOUT = 20  # Seconds, for each question.
 MAX_CONFIG = 1 << 16

@@ -2,17 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache, lru_cache
-from ipaddress import ip_address, ip_network
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 from miraged.errors import MiragedError
 from miraged.policy import normal
 from miraged.policy.addresses import is_private
-from miraged.policy.normal import Url
 from miraged.policy.presets import PresetName
+from miraged.policy.targets import pins_of, rule_endpoint, rule_range, rule_url, rule_urls
 from miraged.schema import InvalidError, Port, Size, at
 
 DEFAULT_UPLOAD = 1 << 30
@@ -30,71 +28,11 @@ _KINDS: dict[Kind, set[str]] = {
     "cidr": {"ports"},
 }
 _GATE_HEADERS = {"host", "connection", "content-length", "transfer-encoding", "upgrade"}
-_MAPPED = ip_network("::ffff:0:0/96")
-_LINKS = (ip_network("198.18.0.0/15"), ip_network("fd6d:6972:6167::/48"))
 
 
 def _require(pattern: str, value: str, what: str) -> None:
     if not re.fullmatch(pattern, value):
         raise ValueError(f"{value!r} is not {what}")
-
-
-@cache
-def public_suffix_file() -> bytes:
-    """The gate reads it while it can. Only a wildcard is worth the 20 ms of parsing it."""
-    import publicsuffixlist
-
-    with open(publicsuffixlist.PSLFILE, "rb") as file:
-        return file.read()
-
-
-@cache
-def _public_suffixes() -> Any:
-    from publicsuffixlist import PublicSuffixList
-
-    return PublicSuffixList(public_suffix_file())
-
-
-def check_host(host: str) -> None:
-    """Refuses a host that no rule can usefully name."""
-    if host.startswith("*.") and _public_suffixes().is_public(host[2:]):
-        raise ValueError(f"anyone can register a name under {host[2:]}: name a domain below it")
-    address = ip_address(host) if normal.is_address(host) else None
-    if host == "localhost" or (address and (address.is_loopback or address.is_unspecified)):
-        raise ValueError(
-            f"in a sandbox, {host} is the sandbox itself. To reach a service on the host, use a "
-            "name here and pin it, as in hosts: {service.internal: 127.0.0.1}"
-        )
-    if address and (address.is_multicast or any(address in link for link in _LINKS)):
-        raise ValueError(f"{host} is a multicast address, or one that miraged's links use")
-
-
-@lru_cache(1 << 14)  # Each is checked, compiled and given to the kernel.
-def rule_url(value: str) -> Url:
-    url = normal.parse_url(value.encode(), wildcard=True)
-    check_host(url.host)
-    if url.query:
-        raise ValueError("a rule's URL takes no query: list the keys that may be sent in `query`")
-    if "*" in url.path:
-        raise ValueError("a path takes no *: end it with / to cover everything below it")
-    return url
-
-
-def rule_endpoint(value: str) -> tuple[str, int]:
-    if "/" in value:
-        raise ValueError("write HOST:PORT, not a URL")
-    host, port = normal.parse_authority(value.encode(), wildcard=True)
-    check_host(host)
-    return host, port
-
-
-def _urls(key: str, values: list[str], folder: bool = False) -> list[str]:
-    urls = []
-    for index, value in enumerate(values):
-        with at(key, index):
-            url = str(rule_url(value))
-        urls.append(url.removesuffix("/") + "/" if folder else url)
-    return list(dict.fromkeys(urls))
 
 
 class _Part(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -135,12 +73,12 @@ class Repository(_Part, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.url is not None:
-            self.url = _urls("url", self.url, folder=bool(self.preset))
+            self.url = rule_urls("url", self.url, folder=bool(self.preset))
         elif not self.preset:
             raise InvalidError("a repository needs a `preset`, a `url` or both")
         elif self.credentials:
             raise InvalidError("credentials need a `url` to say where they go", "credentials")
-        self.redirects = _urls("redirects", self.redirects)
+        self.redirects = rule_urls("redirects", self.redirects)
 
     @property
     def urls(self) -> list[str]:
@@ -197,7 +135,7 @@ class Allow(_Part, kw_only=True):
         for key in self.query:
             with at("query"):
                 _require(r"[\w.~!$'()*+,:@%/?\[\]-]+", key, "a query key as a URL spells it")
-        self.redirects = _urls("redirects", self.redirects)
+        self.redirects = rule_urls("redirects", self.redirects)
 
     def _normal_target(self) -> str:
         if self.url:
@@ -205,7 +143,7 @@ class Allow(_Part, kw_only=True):
         if self.git:
             return str(rule_url(self.git)).removesuffix("/")
         if self.cidr:
-            return _range(self.cidr)
+            return rule_range(self.cidr)
         host, port = rule_endpoint(self.target)
         if self.tunnel and normal.is_address(host):
             raise ValueError("TLS sends no server name for an address: use a name, or a `tcp` rule")
@@ -289,7 +227,7 @@ class Policy(_Part, kw_only=True, omit_defaults=False):
         for index, name in enumerate(self.quiet):
             with at("quiet", index):
                 self.quiet[index] = normal.parse_host(name.encode(), wildcard=True)
-        self.hosts = _pins(self.hosts)
+        self.hosts = pins_of(self.hosts)
         self.inbound = sorted(set(self.inbound))
         kinds: dict[tuple[str, int], str] = {}
         for where, rule in self._rules():
@@ -338,39 +276,6 @@ def _uses(rule: Repository | Allow) -> list[tuple[str, int, str]]:
     if isinstance(rule, Allow) and (rule.tunnel or rule.tcp):
         return [(*rule_endpoint(rule.target), rule.kind)]
     return [(url.host, url.port, "url") for url in map(rule_url, rule.urls)]
-
-
-def _pin(value: str) -> str:
-    """Only the plain spelling: whoever writes 010.0.0.1 does not mean 8.0.0.1."""
-    if "/" in value:
-        return str(ip_network(value))
-    try:
-        return normal.parse_host(str(ip_address(value)).encode())
-    except ValueError:
-        raise ValueError(f"{value!r} is not an address, or a range like 10.0.0.0/8") from None
-
-
-def _range(value: str) -> str:
-    network = ip_network(_pin(value))
-    if "%" in value or network.network_address in _MAPPED:
-        raise ValueError("write the plain range, with no zone id, and IPv4 as IPv4")
-    if network.is_loopback or network.is_multicast:
-        raise ValueError(f"{network} is loopback or multicast, which no rule can open")
-    return str(network)
-
-
-def _pins(hosts: dict[str, str]) -> dict[str, str]:
-    pins: dict[str, str] = {}
-    for key, value in hosts.items():
-        with at("hosts", key):
-            name = normal.parse_host(key.encode(), wildcard=True)
-            if normal.is_address(name):
-                raise ValueError("pin a name: an address in a rule needs no pin")
-            check_host(name)
-            if name in pins:
-                raise ValueError(f"{name} is pinned twice")
-            pins[name] = _pin(value)
-    return dict(sorted(pins.items()))
 
 
 def encode(policy: Policy) -> bytes:

@@ -8,7 +8,8 @@ from miraged.evidence.records import Http, Tunnel
 from miraged.policy import addresses, normal
 from miraged.policy.advice import advice
 from miraged.policy.matching import Decision, Matcher
-from miraged.policy.model import READ_METHODS, Policy, rule_url
+from miraged.policy.model import READ_METHODS, Policy
+from miraged.policy.targets import rule_url
 
 _RESOLVERS = (
     "1.0.0.1",
