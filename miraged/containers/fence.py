@@ -8,8 +8,8 @@ from miraged.containers import interfaces
 from miraged.containers.interfaces import LOOPBACK, Veth
 from miraged.containers.kit import Kit
 from miraged.kernel import layout, programs, tc
-from miraged.kernel.hooks import EGRESS, INGRESS, Filters, on_tcx
 from miraged.kernel.libbpf import Map
+from miraged.kernel.tc import EGRESS, INGRESS, Filters, on_tcx
 from miraged.zones import network
 
 _VETH_FILTERS = {INGRESS: programs.SENT_FILTER, EGRESS: programs.RECEIVE_FILTER}

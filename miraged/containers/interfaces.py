@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from miraged.containers.gateway import LINK
 from miraged.errors import MiragedError
-from miraged.kernel import hooks, tc
+from miraged.kernel import tc
 from miraged.zones import network
 
 LOOPBACK = 1
@@ -87,7 +87,7 @@ def _peer_fault(host: Any, netns: int, index: int, peer: int) -> str:
     nsid = host.get_netnsid(fd=netns)["nsid"]
     if (link.get("IFLA_LINK"), link.get("IFLA_LINK_NETNSID")) != (index, nsid):
         return "is a veth whose other end is not in the daemon's network namespace"
-    if link.get(("IFLA_XDP", "IFLA_XDP_PROG_ID")) or hooks.on_tcx(peer):
+    if link.get(("IFLA_XDP", "IFLA_XDP_PROG_ID")) or tc.on_tcx(peer):
         return "has an XDP or tcx program at its other end, which would run before any filter"
     if _qdisc(host, peer) == "ingress":
         return "has an ingress qdisc at its other end, where a clsact qdisc must go"
@@ -113,10 +113,10 @@ def filtering() -> Iterator[None]:
 
 
 def remove_filters(ifindex: int, *, qdisc: bool) -> None:
-    parents = hooks.INGRESS, hooks.EGRESS
+    parents = tc.INGRESS, tc.EGRESS
     for parent in parents:
         tc.remove(ifindex, parent)
-    with contextlib.closing(hooks.Filters()) as filters:
+    with contextlib.closing(tc.Filters()) as filters:
         if qdisc and not any(filters.count(ifindex, parent) for parent in parents):
             tc.remove_qdisc(ifindex)
 

@@ -1,18 +1,17 @@
 """The programs for containers, once they are loaded."""
 
-import os
-
 from miraged.kernel import libbpf, programs
 from miraged.kernel.enforcer import Enforcer
-from miraged.kernel.hooks import CgroupHooks, Filters
+from miraged.kernel.hooks import CgroupHooks
+from miraged.kernel.tc import Filters
 
 _SKB_INGRESS, _SKB_EGRESS = 0, 1
 
 
 class Kit:
     def __init__(self, enforcer: Enforcer) -> None:
-        """Runs the compiler, so it belongs in a thread."""
-        compiled = programs.load_containers(enforcer.loaded)
+        """It may run the compiler, so it belongs in a thread."""
+        self._compiled = compiled = programs.load_containers(enforcer.loaded)
         self.enforcer = enforcer
         self.maps = compiled.maps
         self.programs = compiled.programs
@@ -28,5 +27,4 @@ class Kit:
 
     def close(self) -> None:
         self.host_filters.close()
-        for fd in [*self.programs.values(), *(table.fd for table in self.maps.values())]:
-            os.close(fd)
+        self._compiled.close()

@@ -50,7 +50,7 @@ class Pause:
             linux.mount("bpf", str(self._folder), options="mode=700")
         if self._link is None:
             program = kit.programs[programs.PAUSE]
-            self._link = libbpf.call("bpf_raw_tracepoint_open", b"sched_process_exec", program)
+            self._link = libbpf.trace(program, b"sched_process_exec")
         draft.unlink(missing_ok=True)
         libbpf.call("bpf_obj_pin", self._link, bytes(draft))
         draft.rename(pin)

@@ -12,8 +12,8 @@ from miraged.containers import group, interfaces, pause, survey
 from miraged.containers.kit import Kit
 from miraged.errors import MiragedError
 from miraged.kernel import programs, tc
-from miraged.kernel.hooks import INGRESS, Filters
 from miraged.kernel.layout import MAX_CGROUP_LEVEL
+from miraged.kernel.tc import INGRESS, Filters
 
 _BAR = tc.HANDLE + 1
 

@@ -54,7 +54,7 @@ def _programs() -> str:
     netns = network.new_namespace()
     network.Link(netns, 100, loaded.programs[programs.VETH_FILTER]).close()
     os.close(netns)
-    return f"bcc loads {len(loaded.programs)} programs, digest {loaded.digest[:16]}"
+    return f"{len(loaded.programs)} programs load, digest {loaded.digest[:16]}"
 
 
 def _commands() -> str:

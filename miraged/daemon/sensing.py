@@ -20,7 +20,7 @@ from miraged.detect.findings import Alerts, Finding, Verdicts
 from miraged.detect.settings import DetectionSettings
 from miraged.errors import MiragedError, describe
 from miraged.evidence.records import Coverage
-from miraged.kernel import sensors
+from miraged.kernel import libbpf, sensors
 from miraged.kernel.enforcer import Sink
 from miraged.kernel.programs import Loaded
 from miraged.wire import close_all
@@ -84,7 +84,7 @@ class Sensing:
         self._settings = settings
         self._uid = uid
         self._on_found = on_found
-        self._on = settings.sensor != "none" and os.path.exists(sensors.BTF)
+        self._on = settings.sensor != "none" and os.path.exists(libbpf.BTF)
         self._counters = sensors.available_counters() if settings.sensor == "auto" else None
         self._sensor: sensors.Sensor | None = None
         self._watched: dict[str, _Watched] = {}

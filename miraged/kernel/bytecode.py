@@ -36,6 +36,10 @@ class Compiled:
     maps: dict[str, Map]
     programs: dict[str, int]
 
+    def close(self) -> None:
+        for fd in [*self.programs.values(), *(table.fd for table in self.maps.values())]:
+            os.close(fd)
+
 
 def load(
     source: str, programs: Mapping[str, tuple[int, int]], shared: Mapping[str, Map]

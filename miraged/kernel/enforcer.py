@@ -162,7 +162,7 @@ class Enforcer:
         if offsets:
             loaded.maps["offsets"][_FIRST] = layout.OFFSETS.pack(*offsets)
         self._tracepoints = [
-            libbpf.call("bpf_raw_tracepoint_open", point, loaded.programs[name])
+            libbpf.trace(loaded.programs[name], point)
             for name, point in programs.TRACEPOINTS.items()
         ]
 
@@ -198,6 +198,6 @@ class Enforcer:
 
     def close(self) -> None:
         self._ring.close()
-        held = [*self._tracepoints, *self.loaded.programs.values()]
-        for fd in held + [table.fd for table in self.loaded.maps.values()]:
-            os.close(fd)
+        for link in self._tracepoints:
+            os.close(link)
+        self.loaded.close()

@@ -1,21 +1,10 @@
-"""miraged's programs on a cgroup or an interface, beside whatever else is there."""
+"""miraged's programs on a cgroup, beside whatever else is there."""
 
-import errno
-import socket
-import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from miraged.kernel import libbpf
 
-INGRESS, EGRESS = 0xFFFFFFF2, 0xFFFFFFF3  # The two parents of a clsact qdisc.
-
 _OURS = "miraged_"
-
-_HEADER = struct.Struct("IHHII")
-_TC = struct.Struct("4xiIII")
-_RTM_GETTFILTER, _DUMP, _LAST_CONTROL_TYPE = 46, 0x301, 3
-_TCA_BPF_ID = 11
-_CHAIN_0 = struct.pack("HHI", 8, 11, 0)  # TCA_CHAIN. Frames start there; a dump need not.
 
 
 def _ours(cgroup: int, attach_type: int) -> list[int]:
@@ -50,48 +39,3 @@ class CgroupHooks:
             for kind, (_, program_id) in self._programs.items()
             if program_id not in libbpf.attached(cgroup, kind)
         ]
-
-
-class Filters:
-    """Reads the tc filters of the network namespace that it was made in.
-
-    Every link is checked twice a second, and pyroute2 takes a millisecond to parse one answer.
-    """
-
-    def __init__(self) -> None:
-        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
-
-    def count(self, ifindex: int, parent: int) -> int:
-        return len(list(self._dump(ifindex, parent)))
-
-    def is_first(self, ifindex: int, parent: int, program_id: int) -> bool:
-        """A filter that ran before it could let a frame by."""
-        filters = list(self._dump(ifindex, parent, _CHAIN_0))
-        return bool(filters) and struct.pack("HHI", 8, _TCA_BPF_ID, program_id) in filters[0]
-
-    def close(self) -> None:
-        self._socket.close()
-
-    def _dump(self, ifindex: int, parent: int, only: bytes = b"") -> Iterator[bytes]:
-        body = _TC.pack(ifindex, 0, parent, 0) + only
-        header = _HEADER.pack(_HEADER.size + len(body), _RTM_GETTFILTER, _DUMP, 0, 0)
-        self._socket.send(header + body)
-        while data := self._socket.recv(1 << 15):
-            while data:
-                size, kind, *_ = _HEADER.unpack_from(data)
-                if kind <= _LAST_CONTROL_TYPE:
-                    return
-                if _TC.unpack_from(data, _HEADER.size)[1]:  # With no handle, it heads a group.
-                    yield data[_HEADER.size + _TC.size : size]
-                data = data[(size + 3) & ~3 :]
-
-
-def on_tcx(ifindex: int) -> bool:
-    """Whether a tcx program takes the interface's frames, either way, before any tc filter does."""
-    ingress, egress = 46, 47
-    try:
-        return bool(libbpf.attached(ifindex, ingress) or libbpf.attached(ifindex, egress))
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # Kernels before 6.6 have no tcx.
-            raise
-        return False

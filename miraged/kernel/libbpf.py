@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from miraged.errors import MiragedError
 from miraged.kernel import cache
 
+BTF = "/sys/kernel/btf/vmlinux"
+
 _ALLOW_MULTI, _REPLACE = 2, 4
 _MAX_ATTACHED = 64
-_BTF = "/sys/kernel/btf/vmlinux"
 _BTF_KIND_STRUCT = 4
 _LOG_SIZE = 1 << 20
 
@@ -187,10 +188,15 @@ def attach(program: int, cgroup: int, attach_type: int, replacing: int | None = 
         call("bpf_prog_attach_opts", program, cgroup, attach_type, options)
 
 
+def trace(program: int, tracepoint: bytes) -> int:
+    """A link, which keeps the program on the raw tracepoint while it is open or pinned."""
+    return call("bpf_raw_tracepoint_open", tracepoint, program)
+
+
 def kernel_offsets(fields: Sequence[tuple[str, str]]) -> list[int] | None:
     """The byte offset of each (struct, member) in the running kernel; None if it has no BTF."""
     try:
-        found = cache.remember(fields, list[int], lambda: (_offsets(fields), [_BTF, __file__]))
+        found = cache.remember(fields, list[int], lambda: (_offsets(fields), [BTF, __file__]))
     except OSError:  # It may pass, so it is not remembered.
         return None
     return found or None
@@ -198,9 +204,9 @@ def kernel_offsets(fields: Sequence[tuple[str, str]]) -> list[int] | None:
 
 def _offsets(fields: Sequence[tuple[str, str]]) -> list[int]:
     library = _library()
-    btf = ctypes.c_void_p(library.btf__parse_raw(_BTF.encode()))
+    btf = ctypes.c_void_p(library.btf__parse_raw(BTF.encode()))
     if not btf:
-        raise OSError(ctypes.get_errno(), "cannot be parsed", _BTF)
+        raise OSError(ctypes.get_errno(), "cannot be parsed", BTF)
 
     def find(type_id: int, wanted: bytes) -> int | None:
         address = library.btf__type_by_id(btf, type_id)

@@ -8,10 +8,8 @@ from typing import Literal
 
 from miraged.kernel import libbpf, perf, topology
 from miraged.kernel.programs import SENSOR_TRACEPOINTS, TICK, load_sensor
-from miraged.wire import close_all
 
 TICK_NS = 1_000_000
-BTF = "/sys/kernel/btf/vmlinux"
 
 Kind = Literal["counters", "probe"]
 
@@ -31,8 +29,8 @@ def available_counters() -> perf.Counters | None:
 
 def diagnosis() -> list[str]:
     """For `doctor`."""
-    if not os.path.exists(BTF):
-        lines = [f"no channel sensor: this kernel has no {BTF}"]
+    if not os.path.exists(libbpf.BTF):
+        lines = [f"no channel sensor: this kernel has no {libbpf.BTF}"]
     elif available_counters():
         lines = ["channel sensor: hardware counters of last-level references and misses"]
     else:
@@ -95,7 +93,7 @@ class Sensor:
     def close(self) -> None:
         for cgroup_id in list(self._armed):
             self.disarm(cgroup_id)
-        close_all([*self._loaded.programs.values(), *(m.fd for m in self._loaded.maps.values())])
+        self._loaded.close()
 
     def _prepare(self) -> None:
         maps = self._loaded.maps
@@ -108,7 +106,7 @@ class Sensor:
                     os.close(counter)  # The map holds it.
                 self._shared.callback(maps[name].discard, key)
         for name, point in SENSOR_TRACEPOINTS.items():
-            link = libbpf.call("bpf_raw_tracepoint_open", point, self._loaded.programs[name])
+            link = libbpf.trace(self._loaded.programs[name], point)
             self._shared.callback(os.close, link)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from miraged.addresses import DNS_PORT, GATE_PORT, GATE_V4, GATE_V6, ZONE_V4, ZONE_V6
 from miraged.errors import MiragedError
-from miraged.kernel import hooks, libbpf, linux, tc
+from miraged.kernel import libbpf, linux, tc
 from miraged.zones import tools
 
 _THIS_THREAD = "/proc/thread-self/ns/net"
@@ -128,7 +128,7 @@ class Link:
         self._program = program
         self._program_id = 0 if program is None else libbpf.program_id(program)
         with inside(self.gateway):
-            self._filters = hooks.Filters()
+            self._filters = tc.Filters()
         try:
             with inside(self.gateway):
                 configure(_GATEWAY)
@@ -167,7 +167,7 @@ class Link:
         return resolver
 
     def missing_hooks(self) -> list[str]:
-        in_place = self._filters.is_first(self.ifindex, hooks.INGRESS, self._program_id)
+        in_place = self._filters.is_first(self.ifindex, tc.INGRESS, self._program_id)
         return [] if in_place else ["tc filter on the link to the gateway"]
 
     async def restore(self) -> None:
@@ -180,7 +180,7 @@ class Link:
                 if not tc.add_qdisc(self.ifindex):  # Whatever it holds is not ours.
                     tc.remove_qdisc(self.ifindex)
                     tc.add_qdisc(self.ifindex)
-                tc.place(self.ifindex, hooks.INGRESS, program)
+                tc.place(self.ifindex, tc.INGRESS, program)
             except OSError as error:
                 raise MiragedError(f"cannot filter a link: {error.strerror}. {_NEEDS}") from None
 

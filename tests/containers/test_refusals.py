@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 from pyroute2 import IPRoute
 
-from miraged.kernel import hooks, libbpf, linux, visit
+from miraged.kernel import libbpf, linux, tc, visit
 from miraged.paths import CACHE_DIR
 from tests.support.containers import FAR, Container, hooks_on, ip, mount
 from tests.support.instance import select, until
@@ -210,7 +210,7 @@ def test_other_peoples_programs_stay_and_cannot_let_a_frame_by(miraged, site, ca
         index = socket.if_nametoindex(box.link)
         host.tc("add", "clsact", index)
         host.tc("add-filter", "bpf", index, ":1", fd=their_program(SCHED_CLS, 0), name="theirs",
-                parent=hooks.INGRESS, prio=1, direct_action=True)  # fmt: skip
+                parent=tc.INGRESS, prio=1, direct_action=True)  # fmt: skip
     talker = box.spawn(
         f"s = socket(type=SOCK_DGRAM); s.connect({to}); print(); input(); s.send(b'x')"
     )
