@@ -23,7 +23,7 @@ from miraged.evidence.describe import describe
 from miraged.evidence.records import End, Proof, Record, State
 from miraged.evidence.stream import Stream
 from miraged.images.store import Images
-from miraged.paths import DEFAULT_STATE_DIR
+from miraged.paths import default_state_dir
 from miraged.zones.messages import Program
 
 MAX_OUTPUT = 10 << 20
@@ -41,10 +41,6 @@ class Result:
     truncated: bool = False  # A stream passed its limit, so only its end is here.
 
 
-def state_folder(given: StrPath | None = None) -> Path:
-    return Path(given or os.environ.get("MIRAGED_STATE_DIR") or DEFAULT_STATE_DIR).absolute()
-
-
 def _bytes(data: str | bytes) -> bytes:
     return data.encode() if isinstance(data, str) else data
 
@@ -56,7 +52,7 @@ class Sandbox:
     """
 
     def __init__(self, *, state_dir: StrPath | None = None, **options: Unpack[Options]) -> None:
-        self.state_dir = state_folder(state_dir)
+        self.state_dir = Path(state_dir or default_state_dir()).absolute()
         self._frozen_by = ""
         self._ended: control.Ended | None = None
         self._closed = False

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from miraged import __version__
 from miraged.errors import MiragedError, describe
-from miraged.paths import DEFAULT_STATE_DIR
+from miraged.paths import DEFAULT_STATE_DIR, default_state_dir
 from miraged.text import printable
 
 COMMANDS = {
@@ -61,7 +61,7 @@ def add_state_dir(parser: argparse.ArgumentParser) -> None:
         "--state-dir",
         metavar="DIR",
         type=lambda value: Path(value).absolute(),
-        default=os.environ.get("MIRAGED_STATE_DIR") or DEFAULT_STATE_DIR,
+        default=default_state_dir(),
         help=f"the instance's keys, logs and socket ($MIRAGED_STATE_DIR, or {DEFAULT_STATE_DIR})",
     )
 

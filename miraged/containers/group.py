@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from miraged import folders
 from miraged.errors import MiragedError
 from miraged.kernel.hooks import CgroupHooks
 from miraged.zones.cgroup import Group, Usage, hierarchy
@@ -26,10 +27,6 @@ def name_of(path: Path) -> str:
 
 def path_of(name: str) -> Path:
     return hierarchy() / name.lstrip("/")
-
-
-def overlap(one: Path, other: Path) -> bool:
-    return one.is_relative_to(other) or other.is_relative_to(one)
 
 
 @contextlib.contextmanager
@@ -57,15 +54,12 @@ def walk(top: Path, skip: Callable[[Path], bool] = lambda _: False) -> Iterator[
 def require_company(path: Path, hooks: CgroupHooks) -> None:
     """A program attached above with BPF_F_ALLOW_OVERRIDE would stop running where ours are."""
     for cgroup in [path, *path.parents][: len(path.relative_to(hierarchy()).parts) + 1]:
-        fd = os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY)
-        try:
+        with folders.opened(cgroup) as fd:
             if hooks.would_displace(fd):
                 raise MiragedError(
                     f"a BPF program on {name_of(cgroup)} is attached in a way that allows no "
                     "other. It must be attached with BPF_F_ALLOW_MULTI"
                 )
-        finally:
-            os.close(fd)
 
 
 def members(path: Path) -> list[int]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from miraged.errors import MiragedError
-from miraged.paths import DEFAULT_STATE_DIR
+from miraged.paths import default_state_dir
 
 _BUNDLES = Path("/run/miraged-runc")
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -50,8 +50,7 @@ class Call:
         self.container = words.pop(0) if words else ""
         if self.command != "exec":  # Only there do the words after the id belong to a program.
             self._options += _take_options(words)
-        state_dir = self.value("miraged-state-dir") or os.environ.get("MIRAGED_STATE_DIR")
-        self.state_dir = Path(state_dir or DEFAULT_STATE_DIR).absolute()
+        self.state_dir = Path(self.value("miraged-state-dir") or default_state_dir()).absolute()
         self.policies = Path(self.value("miraged-policies") or "/etc/miraged/policies").absolute()
 
     def values(self, *names: str) -> list[str]:

@@ -14,7 +14,7 @@ from miraged.errors import MiragedError
 from miraged.evidence.records import Mount
 from miraged.kernel.layout import MAX_CGROUP_LEVEL
 from miraged.kernel.mountinfo import Entry
-from miraged.paths import CACHE_DIR
+from miraged.paths import CACHE_DIR, overlap
 from miraged.text import text
 from miraged.zones.cgroup import hierarchy
 
@@ -52,7 +52,7 @@ def cgroup_of(pid: int | str) -> Path:
 
 def holds_miraged(cgroup: Path) -> bool:
     zones = hierarchy() / "miraged"
-    return group.overlap(cgroup, zones) or cgroup_of("self").is_relative_to(cgroup)
+    return overlap(cgroup, zones) or cgroup_of("self").is_relative_to(cgroup)
 
 
 def _status(pid: int) -> dict[bytes, list[bytes]]:

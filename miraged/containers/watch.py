@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import structlog
 
+from miraged import folders
 from miraged.containers import group, interfaces, pause, survey
 from miraged.containers.kit import Kit
 from miraged.errors import MiragedError
@@ -26,15 +27,6 @@ class _Placed(msgspec.Struct):
     version: int = 1
     names: set[str] = set()
     barred: set[int] = set()  # The host's end of each held container's veth.
-
-
-@contextlib.contextmanager
-def _opened(name: str) -> Iterator[int]:
-    fd = os.open(group.path_of(name), os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
 
 
 class Watches:
@@ -64,7 +56,7 @@ class Watches:
                 )
         lifted = self.names - wanted
         for name in lifted:
-            with group.unless_removed(), _opened(name) as cgroup:
+            with group.unless_removed(), folders.opened(group.path_of(name)) as cgroup:
                 kit.hold.remove(cgroup)
             self._hooked.pop(name, None)
         self._save(_Placed(names=wanted, barred=self._placed.barred))
@@ -95,7 +87,7 @@ class Watches:
     def _hook(self, kit: Kit, name: str) -> bool:
         """It is made if need be, so that the hook is there before the first child."""
         group.path_of(name).mkdir(parents=True, exist_ok=True)
-        with _opened(name) as cgroup:
+        with folders.opened(group.path_of(name)) as cgroup:
             number, absent = os.fstat(cgroup).st_ino, kit.hold.missing(cgroup)
             if absent:
                 group.require_company(group.path_of(name), kit.hold)

@@ -10,7 +10,7 @@ from miraged.addresses import GATE_URL
 from miraged.control import Create
 from miraged.errors import MiragedError, describe
 from miraged.evidence.records import Mount
-from miraged.paths import CACHE_DIR, image_root
+from miraged.paths import CACHE_DIR, image_root, overlap
 from miraged.policy import loading
 from miraged.policy.matching import credential_header
 from miraged.policy.model import Policy, ProxyCommand
@@ -61,7 +61,7 @@ def check(request: Create, policy: Policy, state_dir: Path) -> None:
     for source in [*own_root, *(mount.source for mount in root.mounts)]:
         _check_source(Path(source), state_dir, policy)
     for mount in root.mounts:
-        if mount.writable and _overlap(Path(mount.source), CACHE_DIR.resolve()):
+        if mount.writable and overlap(Path(mount.source), CACHE_DIR.resolve()):
             raise MiragedError(
                 f"cannot mount {mount.source} writable: it overlaps {CACHE_DIR}, which holds code "
                 "for the kernel. Mount less, or read-only"
@@ -99,10 +99,6 @@ def _target(mount: Mount) -> PurePosixPath:
     return target
 
 
-def _overlap(one: Path, other: Path) -> bool:
-    return one.is_relative_to(other) or other.is_relative_to(one)
-
-
 def _check_source(source: Path, state_dir: Path, policy: Policy) -> None:
     if not source.exists():
         raise MiragedError(f"cannot mount {source}: it does not exist")
@@ -110,7 +106,7 @@ def _check_source(source: Path, state_dir: Path, policy: Policy) -> None:
         raise MiragedError(f"cannot mount {source}: give an absolute path with no links in it")
     if not (source.is_dir() or source.is_file()) or source.parts[1:2] in [("proc",), ("sys",)]:
         raise MiragedError(f"cannot mount {source}: only ordinary files and folders can go in")
-    if _overlap(source, state_dir):
+    if overlap(source, state_dir):
         raise MiragedError(
             f"cannot mount {source}: it overlaps {state_dir}, which holds the signing key. "
             "Mount less, or use another --state-dir"

@@ -17,6 +17,7 @@ from miraged.errors import MiragedError
 from miraged.evidence.records import Start
 from miraged.gate import authority
 from miraged.gate.messages import Authority
+from miraged.paths import overlap
 from miraged.policy import model
 
 _NAMESPACES = {"mnt", "pid", "ipc"}
@@ -30,7 +31,7 @@ def overlapping(supervisor: Supervisor, cgroup: Path) -> list[Sandbox]:
     return [
         box
         for box in supervisor.sandboxes.values()
-        if box.saved.container and group.overlap(group.path_of(box.saved.container.cgroup), cgroup)
+        if box.saved.container and overlap(group.path_of(box.saved.container.cgroup), cgroup)
     ]
 
 

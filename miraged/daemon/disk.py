@@ -10,7 +10,7 @@ from pathlib import Path
 
 from miraged.daemon.sandbox import Sandbox
 from miraged.evidence import clock
-from miraged.zones.claims import disk_usage
+from miraged.folders import disk_usage
 
 MAX_RESERVE = 16 << 20
 

@@ -18,12 +18,12 @@ from miraged.daemon.sandbox import Sandbox
 from miraged.daemon.tasks import background
 from miraged.errors import MiragedError, describe
 from miraged.evidence.records import Record, State
+from miraged.folders import disk_usage
 from miraged.gate import messages as m
 from miraged.policy.model import Limits, Policy
 from miraged.text import text
 from miraged.wire import close_all
 from miraged.zones import limits, proxy, rules, trash
-from miraged.zones.claims import disk_usage
 from miraged.zones.messages import Exited, Failed, Program, Streams
 from miraged.zones.zone import Zone
 

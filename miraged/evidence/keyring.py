@@ -1,29 +1,17 @@
 """Signing keys on disk: made on first use, private to their owner, and rotated in two steps."""
 
-import fcntl
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from miraged.errors import MiragedError
 from miraged.evidence import files
 from miraged.evidence.note import KEY_NAME, MAX_SIGNATURES, EvidenceError, b64, unb64
 from miraged.evidence.signatures import LOG, Signer
+from miraged.folders import locked
 
 MAX_NAME = 200
 MAX_KEYS = MAX_SIGNATURES // 2  # The rest of a checkpoint's signatures are for witnesses.
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(fd)
 
 
 def make_key(path: Path, name: str, kind: int) -> None:

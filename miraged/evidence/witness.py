@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from miraged.errors import MiragedError
 from miraged.evidence import merkle
-from miraged.evidence.keyring import load_key, locked, make_key
+from miraged.evidence.keyring import load_key, make_key
 from miraged.evidence.note import Checkpoint, EvidenceError, Note, b64, decimal, unb64, utf8
 from miraged.evidence.signatures import WITNESS, Key, Signer, signed_by
+from miraged.folders import locked
 
 MAX_PROOF = 63
 STATE_VERSION = 1

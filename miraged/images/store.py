@@ -18,7 +18,7 @@ from typing import Literal
 
 import msgspec
 
-from miraged import client, transient
+from miraged import client, folders, transient
 from miraged.errors import MiragedError, describe
 from miraged.images import formats, sources
 from miraged.paths import image_root
@@ -42,16 +42,6 @@ class _Sandbox(msgspec.Struct):
     request: _Request
 
 
-@contextlib.contextmanager
-def _locked(folder: Path, how: int) -> Iterator[int]:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(fd, how)
-        yield fd
-    finally:
-        os.close(fd)
-
-
 def _about(folder: Path) -> Image:
     return formats.decode((folder / _ABOUT).read_bytes(), Image)
 
@@ -70,7 +60,7 @@ class Images:
             seen = self._folder / "seen" / source.key
             while True:
                 with contextlib.suppress(FileNotFoundError):
-                    fd = held.enter_context(_locked(seen, fcntl.LOCK_SH))
+                    fd = held.enter_context(folders.locked(seen, fcntl.LOCK_SH))
                     if os.path.samestat(os.fstat(fd), seen.stat()):  # Not pruned meanwhile.
                         return _about(seen)
                 with self._alone():
@@ -102,7 +92,7 @@ class Images:
                 digest = f"sha256:{folder.name}"
                 with (
                     contextlib.suppress(BlockingIOError),
-                    _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB),
+                    folders.locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB),
                 ):
                     if digest not in self.users():
                         folder.rename(self._scratch / folder.name)
@@ -119,16 +109,13 @@ class Images:
     def _alone(self) -> Iterator[None]:
         transient.make_state_dir(self._state_dir)
         self._folder.mkdir(0o700, exist_ok=True)  # Images hold setuid files and device nodes.
-        with _locked(self._folder, fcntl.LOCK_EX):
-            self._clear_scratch()
+        with folders.locked(self._folder):
+            folders.delete(self._scratch)
             self._scratch.mkdir()
             try:
                 yield
             finally:
-                self._clear_scratch()
-
-    def _clear_scratch(self) -> None:
-        subprocess.run(["/bin/rm", "-rf", "--one-file-system", self._scratch], check=False)
+                folders.delete(self._scratch)
 
     def _add(self, name: str, source: sources.Source, seen: Path) -> None:
         from miraged.images.unpacking import Unpacker

@@ -1,17 +1,11 @@
 """The cgroups and scratch folders that one instance owns, so that a later daemon can find them."""
 
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 from miraged.kernel.linux import boot_id
 from miraged.zones import cores, trash
 from miraged.zones.cgroup import Cgroup
-
-
-def disk_usage(folder: Path) -> int:
-    done = subprocess.run(["/usr/bin/du", "-sxB1", folder], capture_output=True, check=False)
-    return int(done.stdout.partition(b"\t")[0] or 0)
 
 
 class Claim:

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import os
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from miraged import folders
 
 FOLDER = "trash"
 
@@ -25,7 +26,7 @@ async def discard(state_dir: Path, folder: Path) -> None:
             (state_dir / FOLDER).mkdir(0o700, exist_ok=True)
             _delete_later(folder.rename(state_dir / FOLDER / os.urandom(8).hex()))
             return
-    await asyncio.to_thread(_delete, folder)
+    await asyncio.to_thread(folders.delete, folder)
 
 
 def resume(state_dir: Path) -> None:
@@ -39,10 +40,5 @@ async def finish() -> None:
 
 
 def _delete_later(folder: Path) -> None:
-    _deleting.add(work := asyncio.wrap_future(_worker.submit(_delete, folder)))
+    _deleting.add(work := asyncio.wrap_future(_worker.submit(folders.delete, folder)))
     work.add_done_callback(_deleting.discard)
-
-
-def _delete(folder: Path) -> None:
-    """By rm, which copes with any depth that an agent can nest folders to."""
-    subprocess.run(["/bin/rm", "-rf", "--one-file-system", "--", folder], check=False)
