@@ -7,6 +7,7 @@ from miraged.errors import MiragedError
 
 DEFAULT_STATE_DIR = "/var/lib/miraged"
 CACHE_DIR = Path("/run/miraged-cache")
+SEARCH_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def default_state_dir() -> str:

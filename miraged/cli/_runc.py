@@ -16,10 +16,9 @@ def main() -> int:
     except (MiragedError, OSError) as error:
         say(describe(error))
         if log := call.value("log"):  # Where an engine looks for the cause.
+            entry = {"level": "error", "msg": f"miraged: {describe(error)}"}
             with contextlib.suppress(OSError), open(log, "a") as file:
-                print(
-                    json.dumps({"level": "error", "msg": f"miraged: {describe(error)}"}), file=file
-                )
+                print(json.dumps(entry), file=file)
         return 1
 
 
@@ -40,8 +39,6 @@ def _dispatch(call: Call) -> int:
     if call.command == "exec":
         wrapper.execute(call)
 
-    from miraged.daemon.admission import environment
-
     if call.command == "create":
-        wrapper.create(call, environment)
-    return wrapper.run(call, environment)
+        wrapper.create(call)
+    return wrapper.run(call)

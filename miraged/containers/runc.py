@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from miraged.errors import MiragedError
-from miraged.paths import default_state_dir
+from miraged.paths import SEARCH_PATH, default_state_dir
 
 _BUNDLES = Path("/run/miraged-runc")
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OWN = {"miraged-state-dir", "miraged-policies", "miraged-runc"}
 _TAKE_A_VALUE = _OWN | {
     *("root", "log", "log-format", "criu", "rootless"),
@@ -74,7 +73,7 @@ class Call:
 
     def argv(self, *words: str) -> list[str]:
         # Engines start a runtime with little or no environment.
-        search = f"{os.environ.get('PATH') or _PATH}:{_PATH}"
+        search = f"{os.environ.get('PATH') or SEARCH_PATH}:{SEARCH_PATH}"
         runc = shutil.which(self.value("miraged-runc") or "runc", path=search)
         if not runc:
             raise MiragedError("runc is missing: apt-get install runc, or give --miraged-runc")

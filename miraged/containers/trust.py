@@ -8,10 +8,10 @@ import struct
 from pathlib import Path
 
 from miraged.kernel import linux
-from miraged.zones.furnish import CA_BUNDLE
+from miraged.zones.furnish import CA_BUNDLE, LOCAL_CA
 
 STORE = os.path.dirname(CA_BUNDLE)
-LOCAL = "/usr/local/share/ca-certificates"  # Where update-ca-certificates looks.
+LOCAL, _LOCAL_NAME = os.path.split(LOCAL_CA)
 
 _BUNDLES = [os.path.basename(CA_BUNDLE), "ca-bundle.crt"]
 _MAX_BUNDLE = 4 << 20
@@ -41,7 +41,7 @@ def install(pid: int, certificate: bytes, *, local: bool) -> None:
         for name in {_BUNDLES[0], *present}:
             _write(find(STORE), name, present.get(name, b"") + b"\n" + certificate)
         if local:
-            _write(find(LOCAL), "miraged.crt", certificate)
+            _write(find(LOCAL), _LOCAL_NAME, certificate)
 
 
 def _read(fd: int) -> bytes:

@@ -11,7 +11,6 @@ import re
 import shutil
 import signal
 import subprocess
-from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -25,8 +24,7 @@ from miraged.containers.runc import Call
 from miraged.errors import MiragedError
 from miraged.kernel import layout, linux
 from miraged.policy import model
-
-Environment = Callable[[model.Policy, dict[bytes, bytes]], dict[bytes, bytes]]
+from miraged.zones import environment
 
 _PLAN = "miraged.v1.json"
 _FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGWINCH")
@@ -41,8 +39,8 @@ class _Plan(msgspec.Struct):
     variables: dict[str, str] = {}
 
 
-def create(call: Call, environment: Environment) -> NoReturn:
-    call.become(*_prepare(call, environment))
+def create(call: Call) -> NoReturn:
+    call.become(*_prepare(call))
 
 
 def start(call: Call) -> NoReturn:
@@ -50,11 +48,11 @@ def start(call: Call) -> NoReturn:
     call.pass_on()
 
 
-def run(call: Call, environment: Environment) -> int:
+def run(call: Call) -> int:
     """runc's own `run` leaves no moment at which to attach."""
     detached = call.flag("detach", "d")
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, not detached)
-    words = _prepare(call, environment)
+    words = _prepare(call)
     code, keep = subprocess.call(call.argv(*words), close_fds=False), False
     if code:
         shutil.rmtree(call.folder)
@@ -92,14 +90,14 @@ def _plan(call: Call) -> _Plan:
         raise MiragedError(f"no container {call.container!r} was created by miraged-runc") from None
 
 
-def _prepare(call: Call, environment: Environment) -> list[str]:
+def _prepare(call: Call) -> list[str]:
     """Returns the words that make runc create the container."""
     bundle, folder = Path(call.value("bundle", "b")).absolute(), call.folder
     if folder.exists() and not call.ask("state", call.container).returncode:
         raise MiragedError(f"there is already a container {call.container}")
     config = spec.read(bundle / "config.json")
     try:
-        plan = _adapt(call, config, environment)
+        plan = _adapt(call, config)
         spec.relocate(config, bundle)
     except (AttributeError, KeyError, TypeError) as error:
         raise MiragedError(f"{bundle}/config.json is not an OCI configuration: {error!r}") from None
@@ -113,7 +111,7 @@ def _prepare(call: Call, environment: Environment) -> list[str]:
     return ["create", f"--bundle={folder}", *options, call.container]
 
 
-def _adapt(call: Call, config: Json, environment: Environment) -> _Plan:
+def _adapt(call: Call, config: Json) -> _Plan:
     settings, process = spec.settings(config, call.container), config["process"]
     if process.get("terminal") and not call.value("console-socket"):
         raise MiragedError('a terminal needs --console-socket; or set "terminal": false')
@@ -126,7 +124,7 @@ def _adapt(call: Call, config: Json, environment: Environment) -> _Plan:
     if policy.mode == "enforce":
         plan.enforced = True
         spec.check_capabilities(spec.capabilities(process))
-        ours = {k.decode(): v.decode() for k, v in environment(policy, {}).items()}
+        ours = {k.decode(): v.decode() for k, v in environment.for_workload(policy, {}).items()}
         plan.variables = {k: v for k, v in ours.items() if k not in ("PATH", "LANG")}
         plan.variables |= dict.fromkeys(("no_proxy", "NO_PROXY"), spec.unproxied(config, policy))
         spec.set_variables(process, plan.variables)

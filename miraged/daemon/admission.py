@@ -1,4 +1,4 @@
-"""Checks a request for a sandbox, and works out what the sandbox is given."""
+"""Checks a request for a sandbox, and the files that it names."""
 
 import hashlib
 import re
@@ -6,26 +6,16 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from miraged.addresses import GATE_URL
 from miraged.control import Create
 from miraged.errors import MiragedError, describe
 from miraged.evidence.records import Mount
 from miraged.paths import CACHE_DIR, image_root, overlap
-from miraged.policy import loading
 from miraged.policy.matching import credential_header
 from miraged.policy.model import Policy, ProxyCommand
 from miraged.zones import proxy
-from miraged.zones.furnish import CA_BUNDLE, HOSTNAME
 
 MAX_MOUNTS = 100
 MAX_SECRET = 16 << 10
-PLACEHOLDER = "added-by-the-miraged-gate"
-
-PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_CA_VARIABLES = """
-    SSL_CERT_FILE REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS GIT_SSL_CAINFO PIP_CERT
-    CARGO_HTTP_CAINFO CONDA_SSL_VERIFY AWS_CA_BUNDLE
-"""
 
 
 def check_name(name: str) -> None:
@@ -72,6 +62,8 @@ def check(request: Create, policy: Policy, state_dir: Path) -> None:
 
 
 def check_proxy(policy: Policy, state_dir: Path) -> None:
+    if not policy.repositories or policy.proxy == "none":
+        return
     if isinstance(policy.proxy, ProxyCommand):
         for mount in proxy.named_files(policy.proxy):
             _check_source(Path(mount.source), state_dir.resolve(), policy)
@@ -82,12 +74,7 @@ def check_proxy(policy: Policy, state_dir: Path) -> None:
 def check_policy(request: Create, policy: Policy, state_dir: Path) -> None:
     """For a new policy on a sandbox that is already there."""
     check(msgspec.structs.replace(request, prove=False), policy, state_dir)
-    check_proxy_if_used(policy, state_dir)
-
-
-def check_proxy_if_used(policy: Policy, state_dir: Path) -> None:
-    if policy.repositories and policy.proxy != "none":
-        check_proxy(policy, state_dir)
+    check_proxy(policy, state_dir)
 
 
 def _target(mount: Mount) -> PurePosixPath:
@@ -134,25 +121,3 @@ def read_secrets(policy: Policy) -> dict[str, bytes]:
         except (OSError, ValueError) as error:
             raise MiragedError(f"cannot use the secret {path}: {describe(error)}") from None
     return secrets
-
-
-def proxy_variables() -> dict[str, str]:
-    """What every zone has. Nothing of the host's environment goes in."""
-    lower = {
-        "http_proxy": GATE_URL,
-        "https_proxy": GATE_URL,
-        "no_proxy": f"localhost,127.0.0.1,::1,{HOSTNAME}",
-    }
-    return {"PATH": PATH, "LANG": "C.UTF-8", **lower, **{k.upper(): v for k, v in lower.items()}}
-
-
-def environment(policy: Policy, image: dict[bytes, bytes]) -> dict[bytes, bytes]:
-    """An image may set anything but the way to the gate."""
-    variables = (
-        proxy_variables()
-        | dict.fromkeys(_CA_VARIABLES.split(), CA_BUNDLE)
-        | loading.environment(policy)
-        | {credentials.env: PLACEHOLDER for credentials in policy.credentials if credentials.env}
-    )
-    ours = {name.encode(): value.encode() for name, value in variables.items()}
-    return ours | {k: v for k, v in image.items() if k not in ours or k in (b"PATH", b"LANG")}

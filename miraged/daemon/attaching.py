@@ -51,7 +51,7 @@ async def attach(supervisor: Supervisor, request: control.Attach, pidfd: int) ->
     saved.file_digest = admission.file_digest(create.policy_file)
     keys = admission.read_secrets(policy)
     if policy.mode == "enforce":
-        admission.check_proxy_if_used(policy, host.state_dir)
+        admission.check_proxy(policy, host.state_dir)
     async with supervisor.attaching:
         await _make_room(supervisor, create.name, found.cgroup)
         observed = overlapping(supervisor, found.cgroup)

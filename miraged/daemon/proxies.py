@@ -12,7 +12,6 @@ from collections.abc import Sequence
 import msgspec
 
 from miraged.addresses import ZONE_V4
-from miraged.daemon import admission
 from miraged.daemon.host import Host
 from miraged.daemon.sandbox import Sandbox
 from miraged.daemon.tasks import background
@@ -23,7 +22,7 @@ from miraged.gate import messages as m
 from miraged.policy.model import Limits, Policy
 from miraged.text import text
 from miraged.wire import close_all
-from miraged.zones import limits, proxy, rules, trash
+from miraged.zones import environment, limits, proxy, rules, trash
 from miraged.zones.messages import Exited, Failed, Program, Streams
 from miraged.zones.zone import Zone
 
@@ -155,7 +154,7 @@ class ProxyZone:
 
     async def _run(self, zone: Zone) -> str:
         """Returns how the proxy ended."""
-        env = {name.encode(): value.encode() for name, value in admission.proxy_variables().items()}
+        env = {name.encode(): value.encode() for name, value in environment.for_any_zone().items()}
         argv = [word.encode() for word in self._proxy.argv]
         program = Program(argv, env, self._proxy.root.user, own_stderr=False)
         command = zone.converse(Streams | Exited | Failed, lambda fd: zone.enter(program, fd))

@@ -73,7 +73,7 @@ class Reloader:
                 raise MiragedError(f"{request.policy_file}: a change to {keys} needs a new sandbox")
             if isinstance(sandbox.zone, Container):
                 sandbox.zone.check(policy)
-                admission.check_proxy_if_used(policy, self._host.state_dir)
+                admission.check_proxy(policy, self._host.state_dir)
             else:
                 admission.check_policy(request, policy, self._host.state_dir)
         return _Change(sandbox, policy, admission.read_secrets(policy), digest)

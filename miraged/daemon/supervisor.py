@@ -24,7 +24,7 @@ from miraged.evidence import bundle
 from miraged.evidence.records import Decision, End, Information, Proof
 from miraged.gate import authority
 from miraged.policy import model
-from miraged.zones import limits
+from miraged.zones import environment, limits
 from miraged.zones.disarm import disarm
 
 log = structlog.get_logger()
@@ -90,8 +90,7 @@ class Supervisor:
             exposure.remember(host.state_dir, Path(mount.source))
         sandbox.saved.file_digest = admission.file_digest(request.policy_file)
         sandbox.secrets = admission.read_secrets(policy)
-        if proxies.key_for(sandbox):
-            admission.check_proxy(policy, host.state_dir)
+        admission.check_proxy(policy, host.state_dir)
         if request.evidence:
             self.reserve_evidence(sandbox)
         sandbox.zone = zone = host.new_zone("workload", sandbox.record)
@@ -172,7 +171,7 @@ class Supervisor:
     def _provide(self, sandbox: Sandbox) -> str:
         """What follows from its policy: variables, and a proxy, whose key is returned."""
         request = sandbox.saved.request
-        sandbox.env = admission.environment(sandbox.policy, request.image_env) | request.env
+        sandbox.env = environment.for_workload(sandbox.policy, request.image_env) | request.env
         if key := proxies.key_for(sandbox):
             if key not in self.proxies:
                 self.proxies[key] = proxies.ProxyZone(self.host, key, sandbox.policy)

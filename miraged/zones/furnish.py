@@ -12,7 +12,7 @@ HOSTNAME = "sandbox"
 
 _OTHER_BUNDLES = ["/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"]
 # Where update-ca-certificates looks, so that installing ca-certificates keeps the run's CA.
-_LOCAL_CA = "/usr/local/share/ca-certificates/miraged.crt"
+LOCAL_CA = "/usr/local/share/ca-certificates/miraged.crt"
 # Public facts that programs under /usr need.
 _FROM_HOST = [CA_BUNDLE, "/etc/ld.so.cache", "/etc/os-release", "/etc/protocols", "/etc/services"]
 _FOLDERS = ["usr", "etc/alternatives", "home", "mnt", "opt", "run", "var/cache", "var/log"]
@@ -62,7 +62,7 @@ class Furnisher:
             for bundle in [CA_BUNDLE, *filter(os.path.exists, _OTHER_BUNDLES)]:
                 self._write(bundle, users.read(bundle) + b"\n" + root.certificate)
             if root.rootfs:
-                self._write(_LOCAL_CA, root.certificate)
+                self._write(LOCAL_CA, root.certificate)
         user = users.resolve(root.user)
         self._folder(Path(user.home), user.uid, user.gid, 0o700)
         for mount in root.mounts:  # bubblewrap would make these, and close them to all but root.
