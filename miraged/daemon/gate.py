@@ -19,7 +19,7 @@ from miraged.evidence.records import Gap, Record, Socket
 from miraged.gate import messages as m
 from miraged.kernel import layout
 from miraged.kernel.enforcer import Enforcer
-from miraged.policy.addresses import pinned
+from miraged.policy.addresses import Network, pinned
 from miraged.wire import Message, WireError, close_all
 from miraged.zones.claims import Claim
 
@@ -52,9 +52,9 @@ class Gate:
         self._hooks = enforcer.hooks
         self._config = config
         self.roots = b"\n".join(Path(path).read_bytes() for path in config.extra_roots)
-        self._addresses: list[gate_guard.Network] = []
+        self._addresses: list[Network] = []
         self._open: dict[int, tuple[Sandbox, str]] = {}
-        self._pins: dict[int, list[gate_guard.Network]] = {}
+        self._pins: dict[int, list[Network]] = {}
         self._waiting: list[tuple[Message, asyncio.Future[None]]] = []
         self._reader: asyncio.Task[None] | None = None
         self._up = asyncio.Event()
@@ -81,7 +81,7 @@ class Gate:
         return [f"the gate's {hook}" for hook in missing]
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
-        if self._up.is_set():
+        if self.up:
             self.child.channel.send(message, fds)
 
     async def open(self, sandbox: Sandbox, proxy: str) -> None:
@@ -102,14 +102,14 @@ class Gate:
 
     async def close(self, sandbox: Sandbox) -> None:
         if sandbox.number in self._open:
-            if self._up.is_set():
+            if self.up:
                 self.send(m.CloseSandbox(sandbox.number))
                 await self._expect(m.Closed(sandbox.number))
             del self._open[sandbox.number], self._pins[sandbox.number]
             self._guard()
 
     async def flush(self) -> None:
-        if self._up.is_set():
+        if self.up:
             self.send(m.Flush())
             await self._expect(m.Flushed())
 
@@ -170,7 +170,7 @@ class Gate:
         self._up.set()
 
     def _lose(self) -> None:
-        if self._up.is_set():
+        if self.up:
             self._up.clear()
             self.restarts += 1
             for sandbox, _ in self._open.values():
@@ -189,7 +189,7 @@ class Gate:
                     self._take(message)
             log.error("the gate stopped; starting another")
             self._lose()
-            while not self._up.is_set():
+            while not self.up:
                 await self.child.stop()
                 await asyncio.sleep(_RESTART_PAUSE)
                 with contextlib.suppress(MiragedError, OSError):

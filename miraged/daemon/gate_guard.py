@@ -3,15 +3,15 @@
 import contextlib
 import socket
 from collections.abc import Iterator
-from ipaddress import IPv4Network, IPv6Network, ip_network
+from ipaddress import ip_network
 
 from miraged.addresses import DNS_PORT
 from miraged.kernel.layout import Rule
 from miraged.policy import addresses, normal
-from miraged.zones import users
+from miraged.policy.addresses import Network
+from miraged.zones import untrusted
 from miraged.zones.network import addresses as addresses_here
 
-Network = IPv4Network | IPv6Network
 _EVERYWHERE = [ip_network("::/0"), ip_network("0.0.0.0/0")]
 
 
@@ -21,7 +21,7 @@ def host_addresses() -> list[Network]:
 
 def _resolvers() -> list[Network]:
     found = []
-    for words in map(bytes.split, users.read("/etc/resolv.conf").split(b"\n")):
+    for words in map(bytes.split, untrusted.read("/etc/resolv.conf").split(b"\n")):
         if len(words) > 1 and words[0] == b"nameserver":
             with contextlib.suppress(ValueError):
                 found.append(ip_network(words[1].partition(b"%")[0].decode()))

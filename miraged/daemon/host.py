@@ -11,8 +11,8 @@ from miraged.containers.kit import Kit
 from miraged.daemon import gate, head_start
 from miraged.daemon.children import Child
 from miraged.daemon.config import Config
-from miraged.daemon.disk import Reserve
 from miraged.daemon.recorder import Recorder
+from miraged.daemon.reserve import Reserve
 from miraged.daemon.sensing import Sensing
 from miraged.daemon.witnessing import OnAlert, Witnessing
 from miraged.detect.findings import Finding

@@ -11,7 +11,7 @@ from miraged.kernel import linux, seccomp
 from miraged.kernel.privileges import become
 from miraged.text import text
 from miraged.wire import Channel
-from miraged.zones import tools, users
+from miraged.zones import tools, untrusted, users
 from miraged.zones.forking import close_all_but, fork
 from miraged.zones.furnish import HOSTNAME
 from miraged.zones.messages import Build, Built, Holding
@@ -73,7 +73,7 @@ def _await_init(info: int, errors: int) -> int:
         said = file.read()
     pid: int = msgspec.json.decode(said)["child-pid"] if said else 0
     while not select.select([errors], [], [], 0.0002)[0]:
-        if users.read(f"/proc/{pid}/cmdline").startswith(_INIT.encode()):
+        if untrusted.read(f"/proc/{pid}/cmdline").startswith(_INIT.encode()):
             return pid
     with open(errors, "rb") as file:
         raise MiragedError(f"cannot make the sandbox: {text(file.readline(1000).strip())}")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from miraged.errors import MiragedError, describe
 from miraged.kernel import linux, visit
-from miraged.zones import guards, users
+from miraged.zones import guards, untrusted
 from miraged.zones.messages import Guarded
 
 # A deeper folder could hold what only a link can name, and no walk by path would find.
@@ -105,7 +105,7 @@ class _Sweep:
         found = config.lstat()
         # A copy for each of many hard links would fill the disk.
         small = found.st_nlink == 1 and found.st_size <= _MAX_CONFIG
-        content = users.read(str(config)) if small else b""
+        content = untrusted.read(config) if small else b""
         inert = b"".join(line + b"\n" for line in inert_lines(content))
         if not stat.S_ISREG(found.st_mode) or (inert, len(inert)) != (content, found.st_size):
             self._set_aside(config)
@@ -126,4 +126,4 @@ def _is_harmless(control: Path, *, is_worktree: bool) -> bool:
     if control.is_dir():
         return all(name.endswith(".sample") for name in os.listdir(control))
     allowed = [guards.PLACEHOLDER, *[b"../..\n"] * is_worktree]
-    return control.name == "commondir" and users.read(str(control)) in allowed
+    return control.name == "commondir" and untrusted.read(control) in allowed

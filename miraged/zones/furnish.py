@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from miraged.zones import users
+from miraged.zones import untrusted, users
 from miraged.zones.messages import Root
 from miraged.zones.users import User
 
@@ -20,7 +20,7 @@ _USR_LINKS = ["bin", "sbin", "lib", "lib32", "lib64"]
 
 
 def from_host() -> dict[str, bytes]:
-    return {path: data for path in _FROM_HOST if (data := users.read(path))}
+    return {path: data for path in _FROM_HOST if (data := untrusted.read(path))}
 
 
 class Furnisher:
@@ -60,7 +60,7 @@ class Furnisher:
             self._write(path, data)
         if root.certificate:
             for bundle in [CA_BUNDLE, *filter(os.path.exists, _OTHER_BUNDLES)]:
-                self._write(bundle, users.read(bundle) + b"\n" + root.certificate)
+                self._write(bundle, untrusted.read(bundle) + b"\n" + root.certificate)
             if root.rootfs:
                 self._write(LOCAL_CA, root.certificate)
         user = users.resolve(root.user)

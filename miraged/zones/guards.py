@@ -11,7 +11,7 @@ from pathlib import Path
 
 from miraged.errors import MiragedError
 from miraged.kernel import linux
-from miraged.zones import users
+from miraged.zones import untrusted
 from miraged.zones.forking import rooted_at
 
 MAX_GUARDS = 2000
@@ -100,7 +100,7 @@ def is_git_folder(folder: Path, entries: list[os.DirEntry[str]]) -> bool:
     names = {entry.name.casefold() for entry in entries}  # Some file systems ignore case.
     if folder.name == ".git":
         return bool(names & {"head", "config"})
-    if {"config", "hooks"} <= names and b"repositoryformatversion" in users.read(
+    if {"config", "hooks"} <= names and b"repositoryformatversion" in untrusted.read(
         f"{folder}/config"
     ):
         return True
@@ -109,7 +109,7 @@ def is_git_folder(folder: Path, entries: list[os.DirEntry[str]]) -> bool:
 
 def _named_in_config(git: Path, source: str, trees: Collection[Path]) -> Iterator[Path]:
     """A folder of hooks, and files of further settings, that lie in the mount."""
-    for key, value in _NAMED_IN_CONFIG.findall(users.read(f"{git}/config")):
+    for key, value in _NAMED_IN_CONFIG.findall(untrusted.read(f"{git}/config")):
         named = Path(os.fsdecode(value.strip()))
         if not named.is_absolute():
             starts = [git] if key.lower() == b"path" else [git.parent, *trees]
@@ -146,7 +146,7 @@ def _make_controls(git: Path) -> Iterator[Path]:
     if not os.path.lexists(git / "hooks"):
         (git / "hooks").mkdir()
         yield git / "hooks"
-    split = b"worktreeconfig" in users.read(str(git / "config")).lower()
+    split = b"worktreeconfig" in untrusted.read(git / "config").lower()
     for name in ["config", "config.worktree"][: 1 + split]:
         if not os.path.lexists(git / name):
             (git / name).touch()
@@ -154,7 +154,7 @@ def _make_controls(git: Path) -> Iterator[Path]:
 
 
 def _is_placeholder(path: Path) -> bool:
-    return users.read(str(path)) == PLACEHOLDER
+    return untrusted.read(path) == PLACEHOLDER
 
 
 def _placeholder(path: Path) -> int:

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from miraged.errors import MiragedError
 from miraged.kernel import linux
+from miraged.zones import untrusted
 from miraged.zones.forking import close_all_but, fork
 
 IDS = 65536  # For each zone.
-
-_MAX_FILE = 8 << 20
 
 
 class User(NamedTuple):
@@ -22,17 +21,8 @@ class User(NamedTuple):
     groups: list[int]
 
 
-def read(path: str) -> bytes:
-    """A file of the zone's, which may be missing, endless or a pipe."""
-    try:
-        with open(path, "rb", opener=lambda at, flags: os.open(at, flags | os.O_NONBLOCK)) as file:
-            return file.read(_MAX_FILE) or b""
-    except OSError:
-        return b""
-
-
 def _table(path: str, columns: int) -> list[list[str]]:
-    rows = (line.split(":") for line in read(path).decode(errors="replace").split("\n"))
+    rows = (line.split(":") for line in untrusted.read(path).decode(errors="replace").split("\n"))
     return [row for row in rows if len(row) >= columns and row[2].isdecimal()]
 
 
