@@ -5,11 +5,10 @@ from pathlib import Path
 import msgspec
 
 from miraged.errors import MiragedError
-from miraged.evidence.records import Severity
+from miraged.evidence.records import Figures, Severity
 
 FILE = "alerts.json"
 
-Figures = dict[str, str | int | float]
 
 # By how a rule's name begins; the longest match holds. docs/alerts.md says more.
 _ADVICE = {

@@ -125,8 +125,7 @@ class Sandbox:
 
     def trust_file(self) -> str:
         """What `miraged trust` prints."""
-        keys = state.public_keys(self.state_dir)
-        return "".join(f"log {key}\n" for key in keys) + "quorum none\n"
+        return state.trust_file(self.state_dir)
 
     def close(self) -> None:
         """Kills all in the sandbox, frozen or not, and signs the end of its log."""
@@ -254,4 +253,4 @@ class Sandbox:
     def _batches(self, follow: bool) -> Iterator[list[Record]]:
         self._sync()
         for _, block in Stream(self.state_dir, self.run, follow).records():
-            yield decode_records(block, block.split(b"\n")[:-1])
+            yield decode_records(block)

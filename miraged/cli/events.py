@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _text(stream: Stream) -> Iterator[bytes]:
     for run, block in stream.records():
-        name, records = printable(stream.names[run]), decode_records(block, block.split(b"\n")[:-1])
+        name, records = printable(stream.names[run]), decode_records(block)
         yield "".join(f"{printable(r.time)} {name} {describe(r)}\n" for r in records).encode()
 
 
@@ -42,7 +42,7 @@ def _json(stream: Stream) -> Iterator[bytes]:
 def _ocsf(stream: Stream) -> Iterator[bytes]:
     for run, block in stream.records():
         source = ocsf.Source(stream.origin, run, stream.names[run])
-        records = decode_records(block, block.split(b"\n")[:-1])
+        records = decode_records(block)
         yield b"".join(encode(ocsf.event(record, source)) + b"\n" for record in records)
 
 

@@ -9,7 +9,7 @@ from miraged.cli import add_state_dir
 from miraged.daemon import config
 from miraged.errors import MiragedError
 from miraged.evidence.keyring import Keyring
-from miraged.evidence.state import TPM_KEY, public_keys
+from miraged.evidence.state import TPM_KEY, trust_file
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,5 @@ def main(args: argparse.Namespace) -> int:
             raise MiragedError("there is no TPM key yet: start the daemon with `tpm:`") from None
         return 0
     Keyring(args.state_dir, config.load(args.state_dir, args.config).origin)
-    for key in public_keys(args.state_dir):
-        print(f"log {key}")
-    print("quorum none")
+    print(trust_file(args.state_dir), end="")
     return 0

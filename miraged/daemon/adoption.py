@@ -126,7 +126,7 @@ def _resume_log(sandbox: Sandbox, run: RunLog, state_dir: Path) -> None:
     last = run.start.time
     with (run_folder(state_dir, run.id) / EVENTS).open("rb") as file:
         for block in files.read_blocks(file, run.size_bytes):
-            records = decoding.decode_records(block, block.split(b"\n")[:-1])
+            records = decoding.decode_records(block)
             sandbox.logged.add(records, Totals())
             last = records[-1].time
     sandbox.open_log(run)

@@ -12,13 +12,16 @@ import structlog
 from miraged.alerts import FILE, Book, Entry
 from miraged.daemon.sandbox import Sandbox
 from miraged.evidence import clock, files
-from miraged.evidence.records import Ack, Alert
+from miraged.evidence.records import SEVERITIES, Ack, Alert
 
 MAX_KEPT = 2000
 
-_RANK = {"notice": 0, "warning": 1, "critical": 2}
 
 log = structlog.get_logger()
+
+
+def _importance(entry: Entry) -> tuple[bool, int]:
+    return not entry.acknowledged, SEVERITIES.index(entry.severity)
 
 
 class Alerting:
@@ -89,7 +92,7 @@ class Alerting:
         entries = self.book.entries
         entries.append(entry)
         if len(entries) > MAX_KEPT:  # The runs' logs still hold it.
-            entries.remove(min(entries, key=lambda e: (not e.acknowledged, _RANK[e.severity])))
+            entries.remove(min(entries, key=_importance))
         say = {"notice": log.info, "warning": log.warning, "critical": log.critical}[entry.severity]
         say("alert", alert=entry.id, rule=entry.rule, culprit=entry.culprit, response=response)
         self.on_new()

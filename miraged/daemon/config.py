@@ -13,7 +13,7 @@ import msgspec
 from miraged import yamlfile
 from miraged.detect.settings import DetectionSettings
 from miraged.errors import MiragedError
-from miraged.evidence.records import Severity
+from miraged.evidence.records import SEVERITIES, Severity
 from miraged.evidence.settings import (
     DENIALS_A_SECOND,
     RetentionSettings,
@@ -27,8 +27,6 @@ from miraged.schema import Size, at, parse_listen_address
 DEFAULT_PATH = Path("/etc/miraged/config.yaml")
 RELOADABLE = ("watch", "observe", "cache_size", "log_size", "denial_rate", "webhook", "retention")
 
-_SEVERITIES = ("notice", "warning", "critical")
-
 
 class Webhook(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     url: str
@@ -40,7 +38,7 @@ class Webhook(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
             normal.parse_url(self.url.encode())
 
     def wants(self, severity: Severity) -> bool:
-        return _SEVERITIES.index(severity) >= _SEVERITIES.index(self.severity)
+        return SEVERITIES.index(severity) >= SEVERITIES.index(self.severity)
 
     def token(self) -> str:
         if not self.token_file:

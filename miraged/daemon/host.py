@@ -81,7 +81,7 @@ class Host:
         later(lambda: asyncio.gather(self.gate.stop(), self._launcher.stop()))
         await self.gate.start()
 
-    async def join_fleet(self, warn: Callable[[str, dict[str, str | int | float]], None]) -> None:
+    async def join_fleet(self, warn: Callable[[str, records.Figures], None]) -> None:
         if settings := self.config.fleet:
             from miraged.daemon.publishing import Publishing  # A single host does not load it.
 

@@ -10,6 +10,7 @@ from miraged.daemon.alerting import Alerting
 from miraged.daemon.herald_messages import Family
 from miraged.daemon.rounds import Rounds
 from miraged.daemon.supervisor import Supervisor
+from miraged.evidence.records import SEVERITIES
 
 MAX_SERIES = 500  # For each metric. Rules and reasons are far fewer, unless the gate misreports.
 
@@ -27,7 +28,7 @@ def collect(supervisor: Supervisor, alerting: Alerting, rounds: Rounds) -> list[
     host, totals = supervisor.host, supervisor.totals
     states = Counter({("running",): 0, ("frozen",): 0})
     states.update(("frozen" if box.frozen_by else "running",) for box in supervisor.running)
-    severities = Counter({(severity,): 0 for severity in ("notice", "warning", "critical")})
+    severities = Counter({(severity,): 0 for severity in SEVERITIES})
     severities.update((entry.severity,) for entry in alerting.open())
     return [
         _family("build_info", "The daemon's version.", "version", {(__version__,): 1}),

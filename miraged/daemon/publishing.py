@@ -10,6 +10,7 @@ import structlog
 from miraged.daemon.children import Child
 from miraged.daemon.tasks import background
 from miraged.errors import MiragedError, describe
+from miraged.evidence.records import Figures
 from miraged.evidence.store import Store
 from miraged.fleet import messages
 from miraged.fleet.errands import Publish, Ready, Report, Setup
@@ -23,7 +24,7 @@ REPLY_SECONDS = 30
 ALERT_SECONDS = 60
 CLOSE_SECONDS = 2
 
-Warn = Callable[[str, dict[str, str | int | float]], None]
+Warn = Callable[[str, Figures], None]
 
 log = structlog.get_logger()
 

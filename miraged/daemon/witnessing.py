@@ -18,7 +18,7 @@ from miraged.errors import MiragedError, describe
 from miraged.evidence.entries import Quote
 from miraged.evidence.keyring import MAX_KEYS
 from miraged.evidence.note import MAX_SIGNATURES, Note, Signature, checkpoint_in
-from miraged.evidence.records import Severity
+from miraged.evidence.records import Figures, Severity
 from miraged.evidence.settings import TpmSettings, WitnessSettings
 from miraged.evidence.store import Store
 
@@ -30,7 +30,7 @@ RETRY_SECONDS = 0.5
 
 MAX_WITNESSES = MAX_SIGNATURES - MAX_KEYS  # With more, no verifier could read a checkpoint.
 
-OnAlert = Callable[[str, Severity, dict[str, str | int | float]], object]
+OnAlert = Callable[[str, Severity, Figures], object]
 _Answer = Signature | Quote
 _CRITICAL = ("witness.fork", "witness.rollback")
 

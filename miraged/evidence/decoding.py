@@ -29,6 +29,10 @@ class _Stamp(msgspec.Struct):
     time: str
 
 
+def kind_of(record: Record) -> str:
+    return record.kind if isinstance(record, Unknown) else str(record.__struct_config__.tag)
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields := dict(pairs)) < len(pairs):
         raise ValueError("a key is repeated, so that readers could disagree")
@@ -54,12 +58,12 @@ def _record(line: bytes) -> Record:
     return record
 
 
-def decode_records(block: bytes, lines: list[bytes]) -> list[Record]:
-    """`lines` is `block`, split. What encodes back to the same bytes needs no closer look."""
+def decode_records(block: bytes) -> list[Record]:
+    """Takes whole lines. What encodes back to the same bytes needs no closer look."""
     try:
         records: list[Record] = _decode_records(block)
         if _encoder.encode_lines(records) == block:
             return records
     except _BAD_JSON:
         pass
-    return list(map(_record, lines))
+    return list(map(_record, block.split(b"\n")[:-1]))

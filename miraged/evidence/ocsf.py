@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from miraged import __version__
 from miraged.evidence import clock
 from miraged.evidence import records as r
-from miraged.evidence.decoding import Unknown
+from miraged.evidence.decoding import Unknown, kind_of
 from miraged.evidence.describe import describe
 
 VERSION = "1.8.0"
@@ -30,7 +30,7 @@ class Source(NamedTuple):
 
 
 def event(record: r.Record, source: Source) -> _Fields:
-    kind = record.kind if isinstance(record, Unknown) else record.__struct_config__.tag
+    kind = kind_of(record)
     class_uid, activity, fields = _classify(record, source)
     common = {
         "class_uid": class_uid,

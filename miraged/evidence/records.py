@@ -1,6 +1,6 @@
 """The records of a run's log. Strings that an agent chose have been through `text.text`."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
@@ -9,6 +9,8 @@ FORMAT_VERSION = 1
 Zone = Literal["workload", "proxy"]
 Verdict = Literal["allow", "deny", "would_deny"]
 Severity = Literal["notice", "warning", "critical"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)  # From the least.
+Figures = dict[str, str | int | float]
 Outcome = Literal["held", "failed", "not_live"]
 # What lasts is on record twice: "open" while it runs, then "close" with its totals.
 Stage = Literal["", "open", "close"]
@@ -37,7 +39,7 @@ class Start(Record, tag="start", kw_only=True):
     bpf_digest: str
     boot_id: str
     kernel: str
-    root: str  # The --rootfs folder, or "default".
+    root: str  # The --rootfs folder, "image", "default", or "cgroup NAME" for a container.
     image: str = ""  # sha256:HEX, the digest of the image's configuration.
     user: str
     mounts: list[Mount]
@@ -66,7 +68,7 @@ class Information(msgspec.Struct):
 
 
 class End(Record, tag="end", kw_only=True):
-    cause: str  # exited, killed, caller_gone, failed_start, lost or an alert's rule.
+    cause: str  # Such as exited, killed, lost or an alert's rule.
     exit_code: int | None
     policy_digest: str
     bpf_digest: str
@@ -213,7 +215,7 @@ class Alert(Record, tag="alert", kw_only=True):
     severity: Severity
     culprit: str
     peers: list[str]
-    figures: dict[str, str | int | float]
+    figures: Figures
     statistical: bool = False
     series: Series | None = None  # The stretch that the finding rests on.
 

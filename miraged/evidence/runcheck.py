@@ -9,7 +9,7 @@ import msgspec
 
 from miraged.evidence import clock
 from miraged.evidence import records as r
-from miraged.evidence.decoding import Unknown, decode_records
+from miraged.evidence.decoding import Unknown, decode_records, kind_of
 from miraged.evidence.describe import counted
 from miraged.evidence.entries import Entry
 from miraged.evidence.merkle import Frontier
@@ -94,11 +94,11 @@ class RunCheck:
         if first < self.run.records:
             # Or the heads that came bare would bind nothing, and a later one could replace them.
             raise EvidenceError(f"the first records of run {self.run.id} were withheld")
-        records = decode_records(block, lines)
+        records = decode_records(block)
         if list(map(_seq, records)) != list(range(first, first + len(lines))):
             wrong = next(seq for seq, record in enumerate(records, first) if record.seq != seq)
             raise EvidenceError(f"record {wrong} is missing or out of place")
-        if not first and _kind(records[0]) != "start":
+        if not first and kind_of(records[0]) != "start":
             raise EvidenceError("the log does not begin with a start record")
         for record in records:
             if (kind := type(record)) in _DECISIONS:
@@ -181,7 +181,7 @@ class RunCheck:
 
     def _judge(self, record: r.Record) -> None:
         run = self.run
-        if (record.seq and _kind(record) == "start") or (run.end and _kind(record) == "end"):
+        if (record.seq and kind_of(record) == "start") or (run.end and kind_of(record) == "end"):
             raise EvidenceError(f"record {record.seq} is a second start or end")
         match record:
             case r.Start():
@@ -242,7 +242,3 @@ class RunCheck:
             _name(run.unclean, "the policy at the end is not the one at the start")
         if run.start and end.bpf_digest != run.start.bpf_digest:
             _name(run.unclean, "the kernel programs at the end are not those at the start")
-
-
-def _kind(record: r.Record) -> str:
-    return record.kind if isinstance(record, Unknown) else str(record.__struct_config__.tag)

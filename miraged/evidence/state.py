@@ -167,3 +167,8 @@ def public_keys(state_dir: Path) -> list[str]:
     """Every verifier key that this host has had, oldest first."""
     paths = sorted((state_dir / "keys").glob("log-*.pub"))
     return [path.read_text("utf-8").strip() for path in paths]
+
+
+def trust_file(state_dir: Path) -> str:
+    """One that takes this host's word."""
+    return "".join(f"log {key}\n" for key in public_keys(state_dir)) + "quorum none\n"

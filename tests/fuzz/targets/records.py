@@ -24,7 +24,7 @@ SEEDS = [
 def check(data):
     line = data.partition(b"\n")[0]
     try:
-        (record,) = decode_records(line + b"\n", [line])
+        (record,) = decode_records(line + b"\n")
     except EvidenceError:
         return False
     assert describe(record).isprintable()
