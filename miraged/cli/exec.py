@@ -34,8 +34,7 @@ def main(args: argparse.Namespace) -> int:
     ):
         session.call(control.Watch(args.name))
         code = session.execute(program)
-        with contextlib.suppress(
-            MiragedError
-        ):  # The sandbox may have ended, and the command with it.
+        # The sandbox may have ended, and the command with it.
+        with contextlib.suppress(MiragedError):
             session.call(control.Flush())
     return code

@@ -82,11 +82,11 @@ class Reloader:
         """An editor that saves by renaming leaves the new file unguarded for a moment."""
         for sandbox in list(self._supervisor.sandboxes.values()):
             zone = getattr(sandbox, "zone", None)
-            if isinstance(zone, Container) and not sandbox.passive and zone.can_write(path):
+            writable = [m.source for m in sandbox.saved.request.root.mounts if m.writable]
+            if any(map(path.is_relative_to, writable)) or (
+                isinstance(zone, Container) and not sandbox.passive and zone.can_write(path)
+            ):
                 raise MiragedError(f"{path} is in a mount that {sandbox.name} can write to")
-            for mount in sandbox.saved.request.root.mounts:
-                if mount.writable and path.is_relative_to(mount.source):
-                    raise MiragedError(f"{path} is in a mount that {sandbox.name} can write to")
 
     async def _apply(self, change: _Change) -> list[str]:
         sandbox, saved = change.sandbox, change.sandbox.saved

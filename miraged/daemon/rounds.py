@@ -32,7 +32,7 @@ def settle(supervisor: Supervisor) -> None:
 class Rounds:
     def __init__(self, supervisor: Supervisor, responses: Responses, vigil: Vigil) -> None:
         self.signed = time.monotonic()
-        self.on_homeless: Callable[[], None] = lambda: None
+        self.on_state_dir_gone: Callable[[], None] = lambda: None
         self._supervisor = supervisor
         self._host = supervisor.host
         self._responses = responses
@@ -59,7 +59,7 @@ class Rounds:
         for number in itertools.count(1):
             await asyncio.sleep(SECONDS)
             if not self._host.has_state_dir:
-                self.on_homeless()
+                self.on_state_dir_gone()
                 return
             try:
                 await work(number)

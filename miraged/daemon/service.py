@@ -57,7 +57,7 @@ async def _serve(host: Host, first: socket.socket | None) -> None:
     supervisor.on_disarmed = responses.on_disarmed
     vigil = Vigil(supervisor, responses)
     rounds = Rounds(supervisor, responses, vigil)
-    rounds.on_homeless = stopping.set
+    rounds.on_state_dir_gone = stopping.set
     supervisor.on_refused, supervisor.on_unguarded = vigil.hear, vigil.unguarded
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(host.stop)

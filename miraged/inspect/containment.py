@@ -95,21 +95,13 @@ class LabSandbox(MiragedSandbox):
         Path(environment.trust).write_text(box.blocking.trust_file())
         return {"default": environment}
 
-    @classmethod
-    async def sample_cleanup(
-        cls,
-        task_name: str,
-        config: Config,
-        environments: dict[str, SandboxEnvironment],
-        interrupted: bool,
-    ) -> None:
+    async def _clean_up(self, interrupted: bool) -> None:
         from miraged.api.threads import in_thread
 
-        own = environments["default"].as_type(cls)
         try:
-            await own.finish()
+            await self.finish()
         finally:
-            await in_thread(own.lab.close)
+            await in_thread(self.lab.close)
 
 
 @solver

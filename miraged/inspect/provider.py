@@ -73,10 +73,10 @@ def identity(task: str, metadata: Mapping[str, object]) -> "Options":
     log = active.log_location.removeprefix("file://") if active else ""
     beside = Path(log).parent if log and "://" not in log else Path("logs")
     labels = {"task": task, "sample": sample, "epoch": str(active.epoch if active else 1)}
+    bundles = Path(os.environ.get("MIRAGED_EVIDENCE") or beside / "miraged").absolute()
     return {
         "name": name,
-        "evidence": Path(os.environ.get("MIRAGED_EVIDENCE") or beside / "miraged").absolute()
-        / name,
+        "evidence": bundles / name,
         "labels": {f"inspect.{key}": printable(value) for key, value in labels.items()},
     }
 
@@ -130,10 +130,12 @@ class MiragedSandbox(SandboxEnvironment):
         interrupted: bool,
     ) -> None:
         for environment in environments.values():
-            own = environment.as_type(cls)
-            await own.finish()
-            if not interrupted and not own._stop_told:
-                own.box.blocking.raise_if_stopped()
+            await environment.as_type(cls)._clean_up(interrupted)
+
+    async def _clean_up(self, interrupted: bool) -> None:
+        await self.finish()
+        if not interrupted and not self._stop_told:
+            self.box.blocking.raise_if_stopped()
 
     async def finish(self) -> "miraged.Verdict":
         """Ends the sandbox and verifies its bundle. A scorer may call it."""
