@@ -13,8 +13,9 @@ from pathlib import Path
 
 from miraged.errors import MiragedError, describe
 from miraged.kernel import linux, visit
-from miraged.zones import guards, untrusted
+from miraged.zones import guards, placeholder, untrusted
 from miraged.zones.messages import Guarded
+from miraged.zones.repositories import controls, is_git_folder
 
 # A deeper folder could hold what only a link can name, and no walk by path would find.
 _MAX_PATH = 3500
@@ -80,7 +81,7 @@ class _Sweep:
             if len(bytes(folder)) > _MAX_PATH:
                 entries.clear()
                 self._set_aside(folder)
-            elif guards.is_git_folder(folder, entries):
+            elif is_git_folder(folder, entries):
                 repositories.add(folder)
             if entries and self._is_new(folder / ".git") and not os.path.isdir(folder / ".git"):
                 self._trees.append(folder)
@@ -94,7 +95,7 @@ class _Sweep:
     def _repository(self, git: Path, *, is_worktree: bool) -> None:
         if self._is_new(git / "config"):
             self._filter(git / "config")
-        for control in set(guards.controls(git, self._source, self._trees)) - {git / "config"}:
+        for control in set(controls(git, self._source, self._trees)) - {git / "config"}:
             if self._is_new(control) and not _is_harmless(control, is_worktree=is_worktree):
                 self._set_aside(control)
 
@@ -125,5 +126,5 @@ def _is_harmless(control: Path, *, is_worktree: bool) -> bool:
         return False
     if control.is_dir():
         return all(name.endswith(".sample") for name in os.listdir(control))
-    allowed = [guards.PLACEHOLDER, *[b"../..\n"] * is_worktree]
+    allowed = [placeholder.CONTENT, *[b"../..\n"] * is_worktree]
     return control.name == "commondir" and untrusted.read(control) in allowed

@@ -40,7 +40,7 @@ class Build(Message):
 
 
 class Holding(Message):
-    """Descriptor: the lock on a placeholder that `guards.release` must remove in the end."""
+    """Descriptor: the lock on a file that `placeholder.release` must remove in the end."""
 
     path: str
 

@@ -15,7 +15,7 @@ from miraged.kernel import layout, linux, programs
 from miraged.kernel.enforcer import Enforcer, Sink
 from miraged.wire import Message, close_all
 from miraged.wire_async import AsyncChannel
-from miraged.zones import guards, network
+from miraged.zones import network, placeholder
 from miraged.zones.claims import Claim
 from miraged.zones.messages import Build, Built, Enter, Failed, Guarded, Holding, Program, Root
 from miraged.zones.reguard import Reguard
@@ -68,7 +68,7 @@ class Zone:
         self.saved = saved
         for path in saved.placeholders:
             with contextlib.suppress(OSError):
-                self._held.callback(guards.release, path, guards.hold(path))
+                self._held.callback(placeholder.release, path, placeholder.hold(path))
         self.enforced.set_rules(rules)
         self.enforced.trace()
         self.enforced.hook(self.cgroup.fd)
@@ -135,7 +135,7 @@ class Zone:
                 match message:
                     case Holding(path):
                         self.saved.placeholders.append(path)
-                        self._held.callback(guards.release, path, fds.pop())
+                        self._held.callback(placeholder.release, path, fds.pop())
                     case Built(init, writable):
                         self.saved.init, self.saved.writable = init, writable
                     case Failed(why):
