@@ -14,6 +14,7 @@ from pathlib import Path
 from miraged.errors import MiragedError
 from miraged.images import formats, layers
 from miraged.text import text
+from miraged.zones import tools
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "MKNOD", "SETFCAP", "SYS_CHROOT"]
@@ -83,9 +84,8 @@ class Unpacker:
         return names
 
     def _run(self, tool: str, *args: str) -> bytes:
-        for name, package in ((tool, tool), ("bwrap", "bubblewrap")):
-            if not shutil.which(name, path=os.defpath):
-                raise MiragedError(f"{name} is missing: apt-get install {package}")
+        for needed in (tool, "bwrap"):
+            tools.find(needed)
         argv = ["bwrap", "--unshare-net", "--unshare-pid", "--unshare-ipc", "--die-with-parent"]
         argv += ["--new-session", "--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
         for folder in ("/usr", "/bin", "/lib", "/lib64"):

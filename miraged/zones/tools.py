@@ -1,4 +1,4 @@
-"""The programs that zones are made with."""
+"""Finds the system's programs. `PACKAGES` has those that every zone is made with."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ PACKAGES = {"bwrap": "bubblewrap", "catatonit": "catatonit", "ip": "iproute2"}
 
 
 def find(name: str) -> str:
+    """Any other program is taken to be in a package of its own name."""
     if path := shutil.which(name, path=os.defpath):
         return path
-    raise MiragedError(f"{name} is missing: apt-get install {PACKAGES[name]}")
+    raise MiragedError(f"{name} is missing: apt-get install {PACKAGES.get(name, name)}")
