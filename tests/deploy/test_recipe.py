@@ -1,4 +1,4 @@
-"""The coding agent's recipe, as docs/installing.md prints it, against a mock of the API."""
+"""The coding agent's recipe, as docs/coding-agent.md prints it, against a mock of the API."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from tests.support.instance import MIRAGED, Instance
 from tests.support.machine import DEMO_DATA
 from tests.support.upstream import CA, Reply, Upstream
 
-PAGE = (DEMO_DATA.parents[1] / "docs/installing.md").read_text()
+PAGE = (DEMO_DATA.parents[1] / "docs/coding-agent.md").read_text()
 KEY, OWNER = "the-real-key", 1234
 AGENT = """\
 #!/bin/sh -e

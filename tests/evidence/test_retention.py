@@ -100,7 +100,7 @@ def test_a_daemon_that_starts_often_measures_the_logs_only_now_and_then(host):
 
 
 def test_the_daemon_prunes_as_the_manual_says(tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/evidence.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/disk.md").read_text()
     settings = yaml.safe_load(re.search(r"```yaml\n(retention:.*?)```", manual, re.DOTALL)[1])
     assert RetentionSettings() == RetentionSettings(days=180, size=20 << 30)
     instance, host = Instance(tmp_path, **settings), Host(tmp_path)

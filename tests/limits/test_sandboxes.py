@@ -67,7 +67,7 @@ def command(length, host, _):
 @each(
     ("sandboxes", "Up to 63 letters", 63, name, "up to 63 letters"),
     ("sandboxes", "At most 100", 100, mounts, "at most 100 mounts"),
-    ("sandboxes", "over 2,000 things", 2000, guards, "over 2000"),
+    ("mounts", "over 2,000 things", 2000, guards, "over 2000"),
     ("sandboxes", "At least 8 MiB", 8 * MIB, disk, "8 MiB", -1),
     ("architecture", "1,000 at once", 1000, denials, "suppressed", 500),
     ("evidence", "its first 192 bytes", 192, command, "cut"),
