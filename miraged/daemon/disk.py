@@ -1,4 +1,4 @@
-"""Finds the sandbox that filled the state folder's disk."""
+"""Finds the sandboxes that filled the state folder's disk."""
 
 import asyncio
 import contextlib

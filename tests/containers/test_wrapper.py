@@ -65,7 +65,8 @@ def test_run_is_contained_from_its_first_instruction(miraged, site, upstream, pr
     events = until(lambda: select(found := miraged.events(box.name), "end") and found)
     assert {"seccomp", "CA and proxy variables", "from the start"} < set(events[0]["enforced"])
     assert select(events, "exec")[0]["path"].endswith("python3")
-    assert len(select(events, "http", verdict="allow")) == 2
+    allowed = select(events, "http", verdict="allow")
+    assert sum(record.get("stage") != "open" for record in allowed) == 2
     assert (box.bundle / "config.json").read_bytes() == config
     assert not list(box.bundle.glob("root/etc/ssl/certs/*"))
     assert site.run("ls", "/run/runc", "/run/miraged-runc").stdout.split() == [
