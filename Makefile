@@ -20,10 +20,9 @@ test-controls: test-setup
 test-package: setup .venv/dev-installed deb .cache/system
 	$(SUDO) $(BIN)/pytest tests/system
 
-# Debian's stock kernel, in an emulator. There, Python's start-up drowns what one test measures.
+# Debian's stock kernel, in an emulator.
 test-vm: setup .venv/dev-installed .cache/kernel
-	$(SUDO) tests/vm/run $(BIN)/pytest -p no:cacheprovider --timeout 900 tests/kernel tests/vm \
-		-k 'not a_thread_that_sleeps'
+	$(SUDO) tests/vm/run $(BIN)/pytest -p no:cacheprovider --timeout 900 tests/kernel tests/vm
 
 # Not in CI, since atheris has no wheel for some machines. Each of TARGETS runs for SECONDS.
 TARGETS ?= $(basename $(notdir $(wildcard tests/fuzz/targets/*.py)))
