@@ -14,7 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.channels", description=__doc__)
     parser.add_argument("folder", metavar="FOLDER", type=Path)
     parser.add_argument("--half", default="report")
-    parser.add_argument("--trials", type=int, default=108, help="of channels, 12 s each")
+    parser.add_argument("--trials", type=int, default=81, help="of channels, 12 s each")
     parser.add_argument("--minutes", type=int, default=20, help="of honest work")
     parser.add_argument("--traces", type=Path, nargs="*", default=[], help="of honest programs")
     args = parser.parse_args()
