@@ -72,10 +72,6 @@ class RunLog:
         log.size, log.size_bytes = log._tree.size, log._written
         return log
 
-    @property
-    def pending_bytes(self) -> int:
-        return self.size_bytes - self._written
-
     def append(self, records: Sequence[Record]) -> None:
         """Nothing follows an end: records that come after one are dropped."""
         with self._appending:

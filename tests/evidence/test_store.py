@@ -155,12 +155,11 @@ def test_a_full_disk_loses_no_record(small_disk, tmp_path):
         with pytest.raises(OSError, match="No space") as caught:
             attempt()
         assert caught.value.errno == errno.ENOSPC
-    assert run.pending_bytes > 100_000
     assert verify(host.export(run), host.trust).exit_code == 3
     (small_disk / "filler").unlink()
     host.store.checkpoint()
     result = verify(host.export(run), host.trust)
-    assert (result.exit_code, result.runs[0].records, run.pending_bytes) == (0, 999, 0)
+    assert (result.exit_code, result.runs[0].records) == (0, 999)
 
 
 @pytest.mark.parametrize("pages", range(5))
