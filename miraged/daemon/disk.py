@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import subprocess
 from collections.abc import Iterator
@@ -12,11 +13,18 @@ from miraged.daemon.sandbox import Sandbox
 from miraged.evidence import clock
 from miraged.folders import disk_usage
 
+_PATIENCE = 5
+_MOST_LINKS = 200_000
+
 
 async def find_hogs(sandboxes: list[Sandbox], reserve: Reserve) -> dict[Sandbox, int]:
     """Each sandbox whose files explain most of the room that has gone since it started."""
     own = [box for box in sandboxes if box.free_at_start]
-    sizes = await asyncio.to_thread(lambda: list(map(_used_by, own)))
+    try:
+        async with asyncio.timeout(_PATIENCE):  # A sandbox can make the search as long as it likes.
+            sizes = await asyncio.to_thread(lambda: list(map(_used_by, own)))
+    except TimeoutError:
+        return {}
     return {
         sandbox: size
         for sandbox, size in zip(own, sizes, strict=True)
@@ -41,7 +49,8 @@ def _unlinked(sandbox: Sandbox, scratch: Path) -> int:
     with contextlib.suppress(OSError):  # The sandbox has just ended.
         size = os.statvfs(scratch).f_blocks
         # A process whose first thread has exited shows its files only under the others.
-        for link in _links((sandbox.built.cgroup.path / "cgroup.threads").read_text().split()):
+        threads = (sandbox.built.cgroup.path / "cgroup.threads").read_text().split()
+        for link in itertools.islice(_links(threads), _MOST_LINKS):
             with contextlib.suppress(OSError):
                 if not (found := os.stat(link)).st_nlink and os.statvfs(link).f_blocks == size:
                     held[found.st_ino] = found.st_blocks * 512

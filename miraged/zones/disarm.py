@@ -4,6 +4,7 @@ No mount can guard a repository that does not exist yet, so this follows the san
 Nothing is deleted: what is set aside keeps its place, under a name that nothing can point at.
 """
 
+import contextlib
 import os
 import re
 import secrets
@@ -72,7 +73,7 @@ class _Sweep:
         self.moved: list[str] = []
         self.faults: list[str] = []
         self._source = guarded.source
-        self._trees: list[Path] = []  # Each has a new `.git` file or link, to any repository.
+        self._trees: list[Path] = []  # Where git might run under another repository's settings.
         self._guarded = {Path(os.fsdecode(path)) for path in guarded.paths}
 
     def run(self) -> None:
@@ -85,16 +86,25 @@ class _Sweep:
                 repositories.add(folder)
             if entries and self._is_new(folder / ".git") and not os.path.isdir(folder / ".git"):
                 self._trees.append(folder)
+            if entries and self._is_new(folder / "commondir"):
+                self._trees += folder, folder.parent
         # Innermost first, since one may lie in another's hooks.
         for git in sorted(repositories, reverse=True):
-            try:
+            with self._going_on():
                 self._repository(git, is_worktree=git.parent.parent in repositories)
-            except OSError as error:
-                self.faults.append(describe(error))
+
+    @contextlib.contextmanager
+    def _going_on(self) -> Iterator[None]:
+        """An agent can make one step fail, as by filling the disk. That must not spare the rest."""
+        try:
+            yield
+        except OSError as error:
+            self.faults.append(describe(error))
 
     def _repository(self, git: Path, *, is_worktree: bool) -> None:
         if self._is_new(git / "config"):
-            self._filter(git / "config")
+            with self._going_on():
+                self._filter(git / "config")
         for control in set(controls(git, self._source, self._trees)) - {git / "config"}:
             if self._is_new(control) and not _is_harmless(control, is_worktree=is_worktree):
                 self._set_aside(control)
@@ -116,8 +126,9 @@ class _Sweep:
 
     def _set_aside(self, path: Path) -> None:
         aside = path.with_name(f"{path.name[:40]}.untrusted-{secrets.token_hex(8)}")
-        path.rename(aside)
-        self.moved.append(f"{self._source}{aside}")
+        with self._going_on():
+            path.rename(aside)
+            self.moved.append(f"{self._source}{aside}")
 
 
 def _is_harmless(control: Path, *, is_worktree: bool) -> bool:

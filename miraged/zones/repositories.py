@@ -53,7 +53,8 @@ def _named_in_config(git: Path, source: str, trees: Collection[Path]) -> Iterato
     for key, value in _NAMED_IN_CONFIG.findall(untrusted.read(f"{git}/config")):
         named = Path(os.fsdecode(value.strip()))
         if not named.is_absolute():
-            starts = [git] if key.lower() == b"path" else [git.parent, *trees]
+            # The hooks of a push run in the git folder, and the others in a work tree.
+            starts = [git] if key.lower() == b"path" else [git, git.parent, *trees]
             yield from (start / named for start in starts)
         elif named.is_relative_to(source):
             yield "/" / named.relative_to(source)

@@ -113,6 +113,32 @@ def test_nor_can_a_new_work_tree_supply_them(miraged, repo):
     assert (hook.parent.name[:15], (repo / "hooks").is_dir()) == ("hooks.untrusted", True)
 
 
+@pytest.mark.parametrize(
+    ("place", "script"),
+    [
+        (".git", ":"),
+        (".git/w", "g=.git/w/.git; mkdir -p $g; cp .git/HEAD $g; echo ../.. > $g/commondir"),
+    ],
+)
+def test_nor_can_the_git_folder_or_a_work_tree_hidden_in_it(miraged, repo, place, script):
+    git(repo, "config", "core.hooksPath", "own")
+    script += f"; mkdir {place}/own; touch {place}/own/x"
+    miraged.run(script, "-m", f"{repo}:/w:rw", "-w", "/w")
+    [hook] = repo.glob(f"{place}/*/x")
+    assert hook.parent.name.startswith("own.untrusted-")
+
+
+def test_using_up_the_mounts_inodes_spares_no_hook(miraged, repo):
+    (small := repo / "small").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "nr_inodes=100", "none", small], check=True)
+    script = f"git init -q; git {ARM}; touch .git/hooks/pre-commit; touch $(seq 100)"
+    run = miraged.run(script, "-m", f"{small}:/w:rw", "-w", "/w")
+    [hook] = small.glob(".git/*/pre-commit")
+    subprocess.run(["umount", small], check=True)
+    assert hook.parent.name.startswith("hooks.untrusted-")
+    assert run.records("alert", rule="mount.unchecked")
+
+
 def test_odd_configurations_cost_the_host_no_descriptor_and_no_disk(instance, repo):
     script = """printf '[user]\\nname = a\\n[alias]' > c
         for i in $(seq 50); do
