@@ -84,5 +84,5 @@
 #  # Its peer meets either of these.
 #  listener_share: 0.15
 #  lock_score: 5
-#  # A busy cgroup is under-sampled when less than this share of its ticks can be used.
+#  # A busy cgroup is under-sampled when less than this share of its time is sampled.
 #  coverage: 0.25

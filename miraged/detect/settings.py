@@ -22,5 +22,5 @@ class DetectionSettings(msgspec.Struct, kw_only=True, frozen=True, forbid_unknow
     # A peer has either of these.
     listener_share: _Share = 0.15
     lock_score: _Positive = 5
-    # A busy cgroup is under-sampled when less than this share of its ticks can be used.
+    # A busy cgroup is under-sampled when less than this share of its time is sampled.
     coverage: _Share = 0.25
