@@ -30,6 +30,16 @@ def milliseconds(work: Callable[[], object]) -> float:
     return (time.perf_counter() - began) * 1000
 
 
+def cpu_seconds(*pids: int) -> float:
+    threads = (path for pid in pids for path in Path(f"/proc/{pid}/task").iterdir())
+    return sum(int((path / "schedstat").read_text().split()[0]) for path in threads) / 1e9
+
+
+def mebibytes(file: str, field: str) -> float:
+    """A size from a file in /proc."""
+    return int(Path("/proc", file).read_text().partition(f"\n{field}:")[2].split()[0]) / 1024
+
+
 def turns(rounds: int, *ways: Callable[[], float]) -> list[list[float]]:
     """Each way's results. They warm up once, then alternate so that a busy moment hits all."""
     results = [[way() for way in ways] for _ in range(rounds + 1)][1:]

@@ -4,10 +4,9 @@ import random
 import subprocess
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
 from benchmarks.channels import link
-from benchmarks.common import row, workplace
+from benchmarks.common import cpu_seconds, row, workplace
 from tests.support.instance import Instance
 
 # Timed by a shell that stays, so that starting a command is not counted.
@@ -33,10 +32,6 @@ def totals(shells: list[subprocess.Popen[str]]) -> list[float]:
         for shell in random.sample(shells, len(shells)):
             spent[shell] += compile_once(shell)
     return list(spent.values())
-
-
-def cpu_seconds(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import socket
 import time
 from pathlib import Path
 
-from benchmarks.common import milliseconds, row, workplace
+from benchmarks.common import cpu_seconds, mebibytes, milliseconds, row, workplace
 from miraged import client, control
 from miraged.evidence import clock
 from miraged.evidence.records import State
@@ -51,26 +51,17 @@ def stops(daemon: client.Client, when: str) -> None:
     row("  its 99th percentile", "ms", [delays[197]], at_most=50)
 
 
-def mebibytes(file: str, field: str) -> float:
-    return int(Path("/proc", file).read_text().partition(f"\n{field}:")[2].split()[0]) / 1024
-
-
 def idle(instance: Instance, when: str) -> None:
     """The supervisor and all its children: the gate, the launcher, and the analyst if it runs."""
     tasks = Path(f"/proc/{instance.daemon.pid}/task")
     time.sleep(2)
     children = (pid for file in tasks.glob("*/children") for pid in file.read_text().split())
     pids = [instance.daemon.pid, *map(int, children)]
-
-    def spent() -> float:
-        threads = (file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
-        return sum(int(file.read_text().split()[0]) for file in threads) / 1e9
-
     load, sizes = [], []
     for _ in range(SPELLS):
-        before = spent()
+        before = cpu_seconds(*pids)
         time.sleep(SPELL_SECONDS)
-        load.append(100 * (spent() - before) / SPELL_SECONDS)
+        load.append(100 * (cpu_seconds(*pids) - before) / SPELL_SECONDS)
         sizes.append(sum(mebibytes(f"{pid}/smaps_rollup", "Pss") for pid in pids))
     row(f"CPU at idle, {when}", "% of a core", load, at_most=0.5)
     row(f"Memory at idle, {when}", "MiB, proportional", sizes, at_most=100)

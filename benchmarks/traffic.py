@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.common import cpu_seconds
 from miraged.addresses import GATE_URL
 from miraged.gate import authority
 from tests.support.instance import Instance, until
@@ -72,12 +73,12 @@ class Way:
 
     def load(self, url: str, manner: str = "get", spread: int = 10_000, clients: int = 32) -> Load:
         """One second of requests. requests.lua explains the first three arguments."""
-        before = self.cpu_seconds()
+        before = cpu_seconds(*self.pids)
         options = ["-t1", f"-c{clients}", "-d1", "-s", str(_SCRIPT)]
         output = self.run(["wrk", *options, self.proxy, "--", url, manner, str(spread)])
         count, duration, delay, errors = map(float, output.rpartition("result")[2].split())
         assert count and not errors, output
-        return Load(count / duration * 1e6, delay, (self.cpu_seconds() - before) / count * 1e6)
+        return Load(count / duration * 1e6, delay, (cpu_seconds(*self.pids) - before) / count * 1e6)
 
     def download(self, urls: str, size: int) -> float:
         """The mean seconds for each file, one after another. `urls` may hold a range, as [1-9]."""
@@ -88,10 +89,6 @@ class Way:
         figures = self.run(["sh", "-c", script, report, self.proxy, urls]).split()
         assert set(figures[::2]) == {str(size)}, figures
         return sum(map(float, figures[1::2])) / len(figures[1::2])
-
-    def cpu_seconds(self) -> float:
-        threads = [path for pid in self.pids for path in Path(f"/proc/{pid}/task").iterdir()]
-        return sum(int((path / "schedstat").read_text().split()[0]) for path in threads) / 1e9
 
     def over_tls(self) -> "Way":
         return replace(self, proxy=f"https://{HOST}")

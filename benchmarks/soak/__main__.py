@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from benchmarks.common import workplace
+from benchmarks.common import mebibytes, workplace
 from benchmarks.soak import footprint
 from benchmarks.soak.audit import BreachError, audit, require
 from miraged.evidence.trust import Trust
@@ -127,7 +127,7 @@ class Soak:
 
     def check_memory(self) -> None:
         """Each process is held to its size at the end of the first phase that it lived through."""
-        sizes = {pid: footprint.mebibytes(pid) for pid in footprint.processes()}
+        sizes = {pid: mebibytes(f"{pid}/status", "RssAnon") for pid in footprint.processes()}
         print("    MiB:", ", ".join(f"{size:.1f} in {pid}" for pid, size in sizes.items()))
         for pid, size in sizes.items():
             first = pid in self.first_sizes and (self.first_sizes[pid] or size)

@@ -57,10 +57,6 @@ def processes() -> list[int]:
     ]
 
 
-def mebibytes(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0]) / 1024
-
-
 def _each(pids: list[int], pattern: str, read: Callable[[Path], str]) -> Iterator[str]:
     for pid in pids:
         for path in map(Path, glob.glob(f"/proc/{pid}/{pattern}")):
