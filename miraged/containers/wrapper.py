@@ -26,7 +26,7 @@ from miraged.kernel import layout, linux
 from miraged.policy import model
 from miraged.zones import environment
 
-_PLAN = "miraged.v1.json"
+_PLAN, _UNATTACHED = "miraged.v1.json", "unattached"
 _FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGWINCH")
 
 
@@ -73,6 +73,8 @@ def run(call: Call) -> int:
 
 def execute(call: Call) -> NoReturn:
     plan = _plan(call)
+    if (call.folder / _UNATTACHED).exists():  # runc allows an exec between `create` and `start`.
+        raise MiragedError(f"the container {call.container} is not contained yet; start it first")
     if plan.enforced:
         spec.check_capabilities(call.values("cap", "c"))
         if path := call.value("process", "p"):
@@ -102,6 +104,7 @@ def _prepare(call: Call) -> list[str]:
     except (AttributeError, KeyError, TypeError) as error:
         raise MiragedError(f"{bundle}/config.json is not an OCI configuration: {error!r}") from None
     folder.mkdir(parents=True, exist_ok=True)
+    (folder / _UNATTACHED).touch()
     (folder / "resolv.conf").write_text(f"nameserver {GATE_V4}\n")
     (folder / "resolv.conf").chmod(0o644)
     for name, content in (("config.json", config), (_PLAN, plan)):
@@ -142,5 +145,6 @@ def _contain(call: Call) -> int:
         attached = enrolment.attach(call.state_dir, found["pid"], plan.request, wrapped=True)
         if plan.enforced:
             trust.install(found["pid"], attached.certificate, local=plan.local_store)
+        (call.folder / _UNATTACHED).unlink(missing_ok=True)
         undo.pop_all()
     return int(found["pid"])

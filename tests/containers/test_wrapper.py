@@ -1,11 +1,15 @@
 """miraged-runc, called as runc is, by Podman and by containerd."""
 
+import ctypes
+import errno
 import json
+import os
 import subprocess
 
 import pytest
 import yaml
 
+from miraged.kernel import seccomp
 from tests.support.containers import FAR, Container, mount
 from tests.support.instance import Instance, select, until
 from tests.support.upstream import CA, Upstream
@@ -16,7 +20,8 @@ def attempt(act):
     try: return act()
     except OSError: return "refused"
 print(attempt(lambda: socket.create_connection(tuple(sys.argv[1:3]), 9).recv(9).decode()))
-print(attempt(lambda: socket.socket(socket.AF_PACKET, socket.SOCK_RAW) and "packets"))
+ways = (socket.AF_PACKET, socket.SOCK_RAW), (socket.AF_INET, 10)  # SOCK_PACKET
+print(*{attempt(lambda: socket.socket(*way) and "packets") for way in ways})
 print("refused" if ctypes.CDLL(None).unshare(0x10000000) else "unshared")
 if len(sys.argv) > 3:
     print(web.urlopen(sys.argv[3]).read().decode())
@@ -85,6 +90,34 @@ def test_audit_mode_alters_nothing_and_no_policy_is_no_network(miraged, site, pr
         "CAP_NET_ADMIN"
         in box.runc("exec", "--cap", "CAP_NET_ADMIN", box.name, "true", check=False).stderr
     )
+
+
+def test_no_exec_runs_before_the_container_is_attached(miraged, site):
+    box = wrapped(site, miraged).create()
+    early = box.runc("exec", box.name, "echo", "began", check=False)
+    assert (early.stdout, "start it first" in early.stderr) == ("", True)
+    box.runc("start", box.name)
+    assert box.runc("exec", box.name, "echo", "began").stdout == "began\n"
+
+
+def test_a_call_newer_than_the_engine_s_profile_is_still_unknown(miraged, site):
+    """libc falls back on an older call after ENOSYS, and not after EPERM."""
+    resolve = seccomp.library()["seccomp_syscall_resolve_num_arch"]
+    resolve.restype = ctypes.c_char_p
+    names = [name.decode() for number in range(447) if (name := resolve(0, number))]
+    profile = {
+        "defaultAction": "SCMP_ACT_ERRNO",
+        "architectures": [f"SCMP_ARCH_{os.uname().machine.upper()}"],
+        "syscalls": [{"names": names, "action": "SCMP_ACT_ALLOW"}],
+    }
+    code = "import ctypes as c; c.CDLL(None, use_errno=True).syscall(999); print(c.get_errno())"
+    box = wrapped(
+        site,
+        miraged,
+        command=["python3", "-ISc", code],
+        edit=lambda config: config["linux"].update(seccomp=profile),
+    )
+    assert int(box.runc("run", "-b", box.bundle, box.name).stdout) == errno.ENOSYS
 
 
 def test_a_container_with_a_user_namespace_gets_the_ca_too(miraged, site, upstream, probe):

@@ -10,6 +10,7 @@ from miraged.containers.profile import narrowed
 from miraged.kernel.linux import CLONE_NEWNET, CLONE_NEWUSER
 
 ALLOW, REFUSE = "SCMP_ACT_ALLOW", "SCMP_ACT_ERRNO"
+SOCK_PACKET = 10
 
 
 def entry(names, *tests, action=ALLOW):
@@ -33,8 +34,10 @@ def allows(profile, name, *values):
     return actions == {ALLOW}
 
 
-def ours(name, first):
+def ours(name, first, second):
     if name == "socket":
+        if first == socket.AF_INET and second & 0xF == SOCK_PACKET:
+            return False
         return first in (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
     return not first & CLONE_NEWUSER if name == "clone" else name == "read"
 
@@ -44,6 +47,8 @@ def ours(name, first):
     [
         (ALLOW, []),
         (ALLOW, [entry("socket bpf"), entry("read", action=REFUSE)]),
+        (ALLOW, [entry("socket clone", action="SCMP_ACT_NOTIFY")]),
+        (REFUSE, [entry("socket", (1, "SCMP_CMP_NE", socket.SOCK_RAW))]),
         (REFUSE, [entry("read socket clone bpf clone3 io_uring_setup")]),
         (REFUSE, [entry("socket", (0, "SCMP_CMP_NE", 16)), entry("socket", (2, "SCMP_CMP_NE", 9))]),
         (REFUSE, [entry("socket", (2, "SCMP_CMP_EQ", 0), (2, "SCMP_CMP_EQ", 6))]),
@@ -55,6 +60,7 @@ def test_a_call_is_allowed_only_if_both_allow_it(default, entries):
     merged = narrowed(theirs)
     names = ["read", "socket", "clone", "bpf", "clone3", "io_uring_setup"]
     firsts = [*range(46), CLONE_NEWUSER, CLONE_NEWNET, 1 << 32 | 17]
-    for name, first, third in itertools.product(names, firsts, (0, 9)):
-        expected = allows(theirs, name, first, 0, third) and ours(name, first)
-        assert allows(merged, name, first, 0, third) == expected, (name, first, third)
+    seconds = [kind | flag for kind in (1, 3, SOCK_PACKET) for flag in (0, socket.SOCK_CLOEXEC)]
+    for name, *values in itertools.product(names, firsts, seconds, (0, 9)):
+        expected = allows(theirs, name, *values) and ours(name, *values[:2])
+        assert allows(merged, name, *values) == expected, (name, values)
