@@ -73,5 +73,23 @@ def _offsets() -> bytes:
 
 def resume(pids: Collection[int]) -> None:
     for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
+        with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+            if not _has_begun(pid):
+                os.kill(pid, signal.SIGCONT)
+
+
+def _has_begun(pid: int) -> bool:
+    """A paused process is as exec left it: one thread, no handler, and its first stack pointer.
+
+    So there is no list of them to overflow, go stale or die with a daemon.
+    """
+    stat = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    threads, first_stack, handlers = (int(stat[field - 3]) for field in (20, 28, 34))
+    if threads > 1 or handlers:
+        return True
+    try:
+        call = Path(f"/proc/{pid}/syscall").read_text().split()
+    except PermissionError:  # Yama may refuse even root, and none must stay paused for good.
+        return False
+    # One that runs may be on its way to the stop. If not, with no handler it notices nothing.
+    return call != ["running"] and int(call[-2], 16) != first_stack

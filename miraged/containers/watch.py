@@ -59,12 +59,13 @@ class Watches:
             with group.unless_removed(), folders.opened(group.path_of(name)) as cgroup:
                 kit.hold.remove(cgroup)
             self._hooked.pop(name, None)
-        self._save(_Placed(names=wanted, barred=self._placed.barred))
+        # A lifted name is kept until its processes run, in case this daemon dies first.
+        self._save(_Placed(names=wanted | lifted, barred=self._placed.barred))
         missing = [name for name in sorted(wanted) if not self._hook(kit, name)]
         self._pause.cover(kit, self._hooked.values())
-        released = lifted | set(filter(self._covers, enrolled - self._enrolled))
+        released = lifted | {name for name in enrolled - self._enrolled if _is_under(name, wanted)}
         paused = {pid for name in released for pid in group.members(group.path_of(name))}
-        strays = dict(self._strays(enrolled))
+        strays = dict(_strays(wanted, enrolled))
         for name in strays.keys() - self._held:  # It sees only silence, so say why.
             log.info("has no network until it is attached", cgroup=ascii(name))
         self._held = set(strays)
@@ -72,10 +73,8 @@ class Watches:
         self._bar(kit, held)
         pause.resume(paused - set(map(int, held)))
         self._enrolled = enrolled
+        self._save(_Placed(names=wanted, barred=self._placed.barred))
         return [f"the watch on {name}" for name in missing]
-
-    def _covers(self, name: str) -> bool:
-        return any(group.path_of(name).is_relative_to(group.path_of(top)) for top in self.names)
 
     def _save(self, placed: _Placed) -> None:
         if placed != self._placed:
@@ -94,13 +93,6 @@ class Watches:
                 kit.hold.place(cgroup)
         before, self._hooked[name] = self._hooked.get(name), number
         return not (absent and before == number)
-
-    def _strays(self, enrolled: set[str]) -> Iterator[tuple[str, list[str]]]:
-        for name in self.names:
-            for folder in group.walk(group.path_of(name), lambda at: group.name_of(at) in enrolled):
-                with contextlib.suppress(OSError):
-                    if pids := (folder / "cgroup.procs").read_text().split():
-                        yield group.name_of(folder), pids
 
     def _bar(self, kit: Kit, pids: list[str]) -> None:
         """No cgroup hook sees a packet socket, so a held container's veth passes nothing either."""
@@ -129,3 +121,15 @@ class Watches:
             with interfaces.filtering():
                 tc.add_qdisc(peer)
                 tc.place(peer, INGRESS, program, _BAR)
+
+
+def _is_under(name: str, tops: set[str]) -> bool:
+    return any(group.path_of(name).is_relative_to(group.path_of(top)) for top in tops)
+
+
+def _strays(tops: set[str], enrolled: set[str]) -> Iterator[tuple[str, list[str]]]:
+    for top in tops:
+        for folder in group.walk(group.path_of(top), lambda at: group.name_of(at) in enrolled):
+            with contextlib.suppress(OSError):
+                if pids := (folder / "cgroup.procs").read_text().split():
+                    yield group.name_of(folder), pids

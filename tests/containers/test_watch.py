@@ -1,14 +1,18 @@
 """Nothing in a watched cgroup has a network until it is attached, with or without a daemon."""
 
 import contextlib
+import os
 import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import MagicMock, patch
 
 import pytest
 
+from miraged.containers import pause
+from miraged.containers.watch import Watches
 from tests.support.containers import FAR, Container, waiting
 from tests.support.instance import until
 
@@ -90,6 +94,39 @@ def test_one_that_could_send_raw_frames_does_not_run_even_with_no_daemon(watchin
     watching.configure()
     watching.cli("reload", check=True)
     assert len(until(lambda: waiting(tap))) == 1
+
+
+@pytest.mark.parametrize(
+    "command", [["sleep", "99"], SEND_AT_ONCE], ids=["no handler", "a handler"]
+)
+def test_one_that_its_owner_stopped_stays_stopped(watching, site, command):
+    watching.start()
+    box = site.start(parent="agents", command=command)
+    until(lambda: stopped(box))
+    box.attach(watching, {"mode": "audit"})
+    until(lambda: "nanosleep" in Path(f"/proc/{box.pid}/wchan").read_text())
+    os.kill(box.pid, signal.SIGSTOP)
+    until(lambda: stopped(box))
+
+    watching.stop(signal.SIGKILL)
+    paused = site.start(parent="agents", command=command)
+    until(lambda: stopped(paused))
+    watching.start().cli("reload", check=True)
+    assert (stopped(box), stopped(paused)) == (True, True)
+    watching.configure()
+    watching.cli("reload", check=True)
+    assert (stopped(box), stopped(paused)) == (True, False)
+
+
+def test_a_daemon_that_dies_while_it_lifts_a_watch_leaves_none_paused(watching, site):
+    watching.start().stop(signal.SIGKILL)
+    box = site.start(parent="agents")
+    until(lambda: stopped(box))
+    with patch.object(pause, "resume", side_effect=SystemExit), pytest.raises(SystemExit):
+        Watches(watching.state).keep(MagicMock(), set(), set())
+    watching.configure()
+    watching.start()
+    until(lambda: not stopped(box))
 
 
 def test_a_user_who_could_regain_the_capability_is_paused_too(watching, site):
