@@ -3,6 +3,10 @@
 umoci would keep a hostile entry inside the root without a word. Such an image is refused instead.
 """
 
+import contextlib
+import gzip
+import io
+import itertools
 import lzma
 import posixpath
 import shutil
@@ -16,12 +20,42 @@ from miraged.errors import MiragedError
 MAX_ENTRIES = 2_000_000
 DAMAGE = (tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError)
 _BLOCK = 4096
+_EXTENSIONS = b"xgLK"  # These headers describe the entry that follows them.
 
 
 def require_room(needed: int, free: int) -> None:
     """With the state folder's disk full, every sandbox would be frozen."""
     if needed > free // 2:
         raise MiragedError("it would take more than half of the state folder's free space")
+
+
+def _require_few(count: int) -> None:
+    if count > MAX_ENTRIES:
+        raise MiragedError(f"it has more than {MAX_ENTRIES:,} entries")
+
+
+def _skim(layer: Path) -> Iterator[int]:
+    """Yields 1 for each entry, far faster than tarfile. It stops at whatever it is unsure of."""
+    room = shutil.disk_usage(layer).free // 2
+    with (
+        contextlib.suppress(ValueError, *DAMAGE),
+        io.BufferedReader(gzip.open(layer), 1 << 16) as stream,
+    ):
+        while (header := stream.read(512))[257:262] == b"ustar":
+            kind, size = header[156], int(header[124:136].rstrip(b"\0"), 8)
+            padded = size + -size % 512
+            room -= 512 + padded
+            if size < 0 or room < 0:
+                return
+            if kind in _EXTENSIONS:
+                if size > _BLOCK or b"size=" in stream.read(padded):
+                    return
+            else:
+                yield 1
+                if size and kind != ord("0"):
+                    return
+                if size:
+                    stream.seek(padded, io.SEEK_CUR)
 
 
 def _climbs_out(path: str) -> bool:
@@ -57,5 +91,7 @@ def check(layers: list[Path]) -> None:
                 exits.add(path)
             needed, count = needed + entry.size + _BLOCK, count + 1
             require_room(needed, free)
-            if count > MAX_ENTRIES:
-                raise MiragedError(f"it has more than {MAX_ENTRIES:,} entries")
+            _require_few(count)
+            if count == MAX_ENTRIES // 20:  # Few images come this far, and pay for a second pass.
+                skimmed = itertools.chain.from_iterable(map(_skim, layers))
+                _require_few(sum(itertools.islice(skimmed, MAX_ENTRIES + 1)))

@@ -1,5 +1,8 @@
 """Limits on what an operator writes or supplies."""
 
+import gzip
+import os
+import subprocess
 import tarfile
 import tracemalloc
 
@@ -10,11 +13,14 @@ from miraged.cli import replay
 from miraged.daemon import admission
 from miraged.daemon.config import Config
 from miraged.detect import traces
+from miraged.errors import MiragedError
 from miraged.fleet.settings import CollectorSettings
 from miraged.images import layers
 from miraged.policy import learning, loading
 from tests.limits.trial import KIB, MIB, capped, each
 from tests.support.evidence import denial
+from tests.support.images import entry, tar
+from tests.support.instance import MIRAGED
 from tests.support.policies import policy
 
 
@@ -129,6 +135,23 @@ def test_a_limit_that_takes_minutes_to_reach_is_exact_at_a_thousandth(limit, tmp
         limit.check(tmp_path)
 
 
+def test_a_trace_one_byte_over_the_whole_limit_is_refused(tmp_path):
+    with open(path := tmp_path / "trace.csv", "wb") as file:
+        file.truncate(256 * MIB + 1)
+    argv = ["prlimit", f"--data={1024 * MIB}", "--cpu=15", MIRAGED, "replay", path]
+    env = {"PATH": os.defpath, "OPENBLAS_NUM_THREADS": "1"}  # Each thread reserves memory.
+    done = subprocess.run(argv, env=env, capture_output=True, text=True, check=False)
+    assert (done.returncode, "over 256 MiB" in done.stderr) == (2, True)
+
+
+def test_an_image_one_entry_over_the_whole_limit_is_refused(tmp_path):
+    header = tarfile.TarInfo("a").tobuf()
+    parts = [gzip.compress(header * 1000)] * 2000 + [gzip.compress(header + bytes(1024))]
+    (path := tmp_path / "layer").write_bytes(b"".join(parts))
+    with capped(), pytest.raises(MiragedError, match="more than 2,000,000 entries"):
+        layers.check([path])
+
+
 @pytest.mark.parametrize(("read", "count", "each_takes"), [(rows, 20_000, 150), (layer, 5000, 100)])
 def test_memory_grows_little_on_the_way_to_those_limits(read, count, each_takes, tmp_path):
     """The bytes for each row or entry include those that the test writes."""
@@ -137,6 +160,22 @@ def test_memory_grows_little_on_the_way_to_those_limits(read, count, each_takes,
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < count * each_takes
+
+
+@pytest.mark.parametrize(
+    "filler",
+    [entry("a"), entry("long" * 50), entry("a.tar", tar(entry("b"), entry("c")))],
+    ids=["empty", "with an extended header", "holding a tar file"],
+)
+def test_too_many_entries_are_refused_long_before_the_last_is_parsed(filler, tmp_path, monkeypatch):
+    """Only a parser that reached the last entry would object to it."""
+    monkeypatch.setattr(layers, "MAX_ENTRIES", 100)
+    first, second = tmp_path / "first", tmp_path / "second"
+    first.write_bytes(gzip.compress(tar(*[filler] * 50)))
+    for count, refusal in ((49, "points outside"), (50, "more than 100 entries")):
+        second.write_bytes(gzip.compress(tar(*[filler] * count, entry("../out"))))
+        with pytest.raises(MiragedError, match=refusal):
+            layers.check([first, second])
 
 
 def test_a_layer_may_be_empty(tmp_path):
