@@ -12,7 +12,7 @@ from pathlib import Path
 
 import structlog
 
-from miraged import control, exposure
+from miraged import control, exposure, heap
 from miraged.containers.container import Container
 from miraged.daemon import admission, owners, proving, proxies, starting
 from miraged.daemon.accounts import Totals
@@ -231,6 +231,7 @@ class Supervisor:
             self.changed.set()
         for watcher in sandbox.watchers:
             watcher.send(ended)
+        heap.give_back()
         return ended
 
     async def _dismantle(self, sandbox: Sandbox, cause: str) -> None:

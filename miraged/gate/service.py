@@ -6,6 +6,7 @@ from typing import Any
 
 import structlog
 
+from miraged import heap
 from miraged.gate import messages
 from miraged.gate.dial import Outside
 from miraged.gate.proxy import Proxy
@@ -42,6 +43,7 @@ class Service:
                     sandbox.close()
                     self._assign(sandbox, "")
                 self._channel.send(messages.Closed(message.sandbox))
+                heap.give_back()
             case messages.Flush():
                 for sandbox in self._sandboxes.values():
                     sandbox.flush()

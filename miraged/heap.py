@@ -1,0 +1,18 @@
+"""Keeps a long-lived process no bigger than what it holds.
+
+glibc keeps what is freed, apart for each thread, so every burst would raise the size for good.
+"""
+
+import ctypes
+
+_M_ARENA_MAX = -8
+_libc = ctypes.CDLL(None)
+
+
+def share() -> None:
+    """Before any thread starts. Only the first thread's arena can be given back whole."""
+    _libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def give_back() -> None:
+    _libc.malloc_trim(0)
