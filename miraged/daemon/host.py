@@ -11,6 +11,7 @@ from miraged.containers.kit import Kit
 from miraged.daemon import gate, head_start
 from miraged.daemon.children import Child
 from miraged.daemon.config import Config
+from miraged.daemon.listening import Listening
 from miraged.daemon.recorder import Recorder
 from miraged.daemon.reserve import Reserve
 from miraged.daemon.sensing import Sensing
@@ -65,9 +66,7 @@ class Host:
         gate_claim.cgroup.add(gate_process.pid)
         self.enforcer = Enforcer(await asyncio.wrap_future(loading))
         self._started.callback(self.enforcer.close)
-        loop = asyncio.get_running_loop()
-        loop.add_reader(self.enforcer.ring_fd, self.enforcer.drain)
-        self._reading.callback(loop.remove_reader, self.enforcer.ring_fd)
+        self._reading.callback(Listening(self.enforcer).close)
         detection, analyst = self.config.detection, self.spare_uid("analyst")
         self.sensing = Sensing(self.enforcer.loaded, detection, analyst, on_found)
         later(self.sensing.close)

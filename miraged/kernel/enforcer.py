@@ -178,17 +178,20 @@ class Enforcer:
         self.zones[zone_id] = Enforced(self, zone_id, kind, flags, sink)
         return self.zones[zone_id]
 
-    def drain(self) -> None:
+    def drain(self) -> bool:
+        """Whether any of the events was a denial."""
         spare = self.loaded.maps["spare_taken"][_FIRST]
         self._ring.drain()
         self._grant_spare(spare)
         for key, events in groupby(self._taken, layout.EVENT_ZONE):
             self._unread.setdefault(key, []).extend(events)
+        denied = any(map(layout.EVENT_REASON, self._taken))
         self._taken.clear()
         while self._unread:
             key, unread = self._unread.popitem()
             if zone := self.zones.get(layout.ZONE_ID.unpack(key)[0]):
                 zone.deliver(unread)
+        return denied
 
     def _grant_spare(self, taken: bytes) -> None:
         """`taken` was counted before the ring was last emptied."""
