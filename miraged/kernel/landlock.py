@@ -23,17 +23,22 @@ def version() -> int:
         return 0
 
 
-def read_only(folders: Iterable[str]) -> None:
-    """From here on, the thread reads only below `folders`, and writes and executes nowhere."""
+def read_only(folders: Iterable[str], file: str) -> None:
+    """From here on, the thread reads only these, and writes and executes nowhere."""
     rights = 13 + min(version() - 1, 2)  # Version 2 added one for renames, and 3 for truncation.
     handled = struct.pack("Q", (1 << rights) - 1)
     ruleset = linux.syscall("landlock", _CREATE_RULESET, handled, len(handled), 0)
-    for folder in folders:
+
+    def allow(path: str, flags: int, access: int) -> None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-            rule = struct.pack("=Qi", _READ_FILE | _READ_DIR, fd)
-            linux.syscall(folder, _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
+            fd = os.open(path, os.O_PATH | flags)
+            rule = struct.pack("=Qi", access, fd)
+            linux.syscall(path, _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
             os.close(fd)
+
+    for folder in folders:
+        allow(folder, os.O_DIRECTORY, _READ_FILE | _READ_DIR)
+    allow(file, 0, _READ_FILE)
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     linux.syscall("landlock", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)

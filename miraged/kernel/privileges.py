@@ -30,7 +30,9 @@ def confine(uid: int) -> None:
     program = seccomp.base_filter()
     os.chdir("/")
     if landlock.version():
-        landlock.read_only(_needed_folders())
+        # libuv keeps /dev/null open, to have a descriptor to shed connections with when all are
+        # taken. Without it, a full gate would spin, and every new connection would try for it.
+        landlock.read_only(_needed_folders(), os.devnull)
     become(uid, uid)
     linux.set_capabilities(0)
     linux.prctl(linux.PR_SET_DUMPABLE, 0)

@@ -48,3 +48,19 @@ def test_it_cannot_do_what_any_other_user_can(folder, action):
 def test_it_still_resolves_names_and_reads_the_roots_it_was_given(folder):
     action = "print(socket.gethostbyname('localhost'), open(os.environ['SSL_CERT_FILE']).read())"
     assert attempt(CONFINED, action, SSL_CERT_FILE=f"{folder}/file").stdout == "127.0.0.1 x\n"
+
+
+def test_with_no_descriptor_left_its_event_loop_sheds_a_connection():
+    action = """
+async def fill():
+    client, listener = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+    listener.bind("")
+    await asyncio.get_running_loop().create_unix_server(asyncio.Protocol, sock=listener)
+    client.connect(listener.getsockname())
+    resource.setrlimit(resource.RLIMIT_NOFILE, (os.dup(0), 100))
+    await asyncio.sleep(0.01)
+    print(client.recv(1, socket.MSG_DONTWAIT))
+uvloop.new_event_loop().run_until_complete(fill())
+"""
+    done = attempt(f"import asyncio, resource, uvloop\n{CONFINED}", action)
+    assert done.stdout == "b''\n", done.stderr
