@@ -19,6 +19,8 @@ from miraged.policy.normal import MalformedError
 # A scheme, a host, a port, and the credential (if any) that the connection has carried.
 Place = tuple[str, str, int, bytes]
 
+_CHEAP = 16 << 10  # However they are chunked, so few bytes take far less than a turn.
+
 
 class Link(Outbound):
     transport: asyncio.Transport
@@ -54,9 +56,7 @@ class Link(Outbound):
                 if not (reply := first):
                     return
             if chunks := self._chunks:
-                began = thread_time()
-                data = chunks.feed(data)
-                self._rest(thread_time() - began)
+                data = self._timed(chunks, data) if len(data) > _CHEAP else chunks.feed(data)
                 done, clean = chunks.done, not chunks.overrun
             elif self._unread == UNSIZED:
                 done = clean = False
@@ -119,12 +119,15 @@ class Link(Outbound):
             self.held = held
             self._read_if_free()
 
-    def _rest(self, spent: float) -> None:
+    def _timed(self, chunks: Chunks, data: bytes) -> bytes:
         """A reply in tiny chunks is costly to read, and must leave time for everyone else."""
-        if spent > TURN and not self._resting:
+        began = thread_time()
+        data = chunks.feed(data)
+        if (spent := thread_time() - began) > TURN and not self._resting:
             self._resting = True
             self._read_if_free()
             asyncio.get_running_loop().call_later(self._pool.owe(spent), self._rested)
+        return data
 
     def _rested(self) -> None:
         self._resting = False

@@ -23,7 +23,8 @@ REQUEST_LINE = re.compile(rb"([A-Z][A-Z-]{0,31}) ([!-~\x80-\xff]++) HTTP/1\.([01
 _FIELD = re.compile(rb"\r\n([\w!#$%&'*+.^`|~-]++):([\t -~\x80-\xff]*+)")
 _FIELDS = re.compile(rb"(?:%b)*" % _FIELD.pattern)
 # As nearly every client writes them, and as the gate does.
-_TIDY_FIELDS = re.compile(rb"(?:\r\n[\w!#$%&'*+.^`|~-]++: (?![ \t])[\t -~\x80-\xff]*+(?<![ \t]))*")
+_TIDY_FIELD = rb"\r\n[\w!#$%&'*+.^`|~-]++: (?![ \t])[\t -~\x80-\xff]*+(?<![ \t])"
+_TIDY_FIELDS = re.compile(rb"(?:%b){0,%d}" % (_TIDY_FIELD, MAX_FIELDS))
 _READ = re.compile(
     rb"""\r\n(?=[acehirtu])(
         host | content-length | transfer-encoding | connection | upgrade | expect
@@ -95,9 +96,9 @@ def parse_fields(block: bytes) -> Fields:
     if not _TIDY_FIELDS.fullmatch(block):
         if not _FIELDS.fullmatch(block):
             raise MalformedError("bad_header", "a header line is malformed")
+        if block.count(b"\n") > MAX_FIELDS:
+            raise MalformedError("head_too_large", f"there are over {MAX_FIELDS} header lines")
         block = _FIELD.sub(lambda line: b"\r\n%b: %b" % (line[1], line[2].strip()), block)
-    if block.count(b"\n") > MAX_FIELDS:
-        raise MalformedError("head_too_large", f"there are over {MAX_FIELDS} header lines")
     values: dict[bytes, bytes] = {}
     for spelling, value in _READ.findall(block):
         if (name := spelling.lower()) not in values:

@@ -12,14 +12,15 @@ from miraged.policy.normal import Url
 
 # The gate's own business; then fields that make some server act on another method, path or host
 # than the one that was judged. Servers that follow CGI read "_" as "-".
-_NEVER_SENT = (
-    rb"host|connection|keep-alive|proxy(-[^:]*)?|te|trailer|transfer-encoding|content-length"
-    rb"|upgrade|http2-settings|expect|forwarded|x-((http-)?method(-override)?"
-    rb"|(original|rewrite|override|forwarded|envoy)-[^:]*|host|http-host-override)"
-)
+_NEVER_SENT = b"""
+    host connection keep-alive proxy proxy-* te trailer transfer-encoding content-length upgrade
+    http2-settings expect
+    forwarded x-method x-method-override x-http-method x-http-method-override x-host
+    x-http-host-override x-original-* x-rewrite-* x-override-* x-forwarded-* x-envoy-*
+"""
 # With its own credentials beside the gate's, an agent could act under another account. And a
 # reply that is compressed, or comes in ranges, could not be searched for the secret.
-_NOT_WITH_A_SECRET = rb"authorization|cookie|accept-encoding|range|if-range|request-range"
+_NOT_WITH_A_SECRET = b"authorization cookie accept-encoding range if-range request-range"
 _LINE_OVERHEAD = len("  HTTP/1.1\r\nHost: \r\n\r\n") - len("http://")
 _IDENTITY = b"\r\nAccept-Encoding: identity"
 
@@ -59,8 +60,13 @@ def repository_block(decision: Decision, fields: Fields, secret: Secret | None) 
 @lru_cache
 def _unsent(secret: bytes) -> re.Pattern[bytes]:
     """The lines to leave out. `secret` names a credential's field, in letters, digits, _ and -."""
-    names = b"|".join([_NEVER_SENT, _NOT_WITH_A_SECRET, secret]) if secret else _NEVER_SENT
-    return re.compile(rb"(?i)\r\n(?:%b):[^\r]*+" % re.sub(rb"[-_]", b"[-_]", names))
+    listed = b" ".join([_NEVER_SENT, _NOT_WITH_A_SECRET, secret]) if secret else _NEVER_SENT
+    names = [name + b":" for name in listed.replace(b"_", b"-").split()]
+    # Most lines are passed over by their first three letters, with no name tried.
+    columns = zip(*(name[:3] for name in names), strict=False)
+    start = b"".join(b"[%b_]" % re.escape(bytes(set(column))) for column in columns)
+    choice = b"|".join(names).replace(b"-", b"[-_]").replace(b"*", b"[^:]*")
+    return re.compile(rb"(?i)\r\n(?=%b)(?:%b)[^\r]*+" % (start, choice))
 
 
 def forwarded_block(fields: Fields, secret: Secret | None) -> bytes:

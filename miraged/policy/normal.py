@@ -50,18 +50,9 @@ class Url(msgspec.Struct, frozen=True, gc=False):
     host: str
     port: int
     path: str
-    query: str = ""
-
-    @property
-    def authority(self) -> str:
-        """The Host header."""
-        if self.port == DEFAULT_PORTS[self.scheme]:
-            return f"[{self.host}]" if ":" in self.host else self.host
-        return endpoint(self.host, self.port)
-
-    @property
-    def target(self) -> str:
-        return f"{self.path}?{self.query}" if self.query else self.path
+    query: str
+    authority: str  # The Host header.
+    target: str  # The path and the query.
 
     @property
     def origin(self) -> str:
@@ -103,7 +94,6 @@ def parse_host(raw: bytes, wildcard: bool = False) -> str:
     )
 
 
-@lru_cache(maxsize=4096)
 def parse_authority(raw: bytes, default_port: int = 0, wildcard: bool = False) -> tuple[str, int]:
     """A Host header or a CONNECT target. With no default, the port is required."""
     if b"@" in raw:
@@ -113,6 +103,12 @@ def parse_authority(raw: bytes, default_port: int = 0, wildcard: bool = False) -
     if not match or not 0 < port < 65536:
         raise MalformedError("bad_port", "the host must be followed by :PORT, from 1 to 65535")
     return parse_host(match[1].encode("latin-1"), wildcard), port
+
+
+@lru_cache(maxsize=4096)
+def _site(scheme: str, raw: bytes, wildcard: bool) -> tuple[str, int, str]:
+    host, port = parse_authority(raw, DEFAULT_PORTS[scheme], wildcard)
+    return host, port, endpoint(host, port).removesuffix(f":{DEFAULT_PORTS[scheme]}")
 
 
 @cache
@@ -162,11 +158,12 @@ def _query(raw: bytes) -> str:
 def request_url(scheme: str, authority: bytes, target: bytes, wildcard: bool = False) -> Url:
     """From a Host header and a target that starts with a slash."""
     if len(target) <= MAX_TARGET:
-        host, port = parse_authority(authority, DEFAULT_PORTS[scheme], wildcard)
-        path, _, query = target.partition(b"?")
-        url = Url(scheme, host, port, _path(path), _query(query) if query else "")
-        if len(url.target) <= MAX_TARGET:
-            return url
+        host, port, named = _site(scheme, authority, wildcard)
+        raw_path, _, raw_query = target.partition(b"?")
+        path, query = _path(raw_path), _query(raw_query) if raw_query else ""
+        whole = f"{path}?{query}" if query else path
+        if len(whole) <= MAX_TARGET:
+            return Url(scheme, host, port, path, query, named, whole)
     raise MalformedError("url_too_long", f"the path and query are over {MAX_TARGET} bytes")
 
 
