@@ -10,6 +10,9 @@ from typing import NoReturn
 from miraged.errors import MiragedError
 from miraged.paths import SEARCH_PATH, default_state_dir
 
+# runc dials these from inside its bundle, so ours has a link to the caller's. An absolute path
+# might not fit in a socket's address.
+_SOCKETS, ORIGINAL = ("console-socket", "pidfd-socket"), "original"
 _BUNDLES = Path("/run/miraged-runc")
 _OWN = {"miraged-state-dir", "miraged-policies", "miraged-runc"}
 _TAKE_A_VALUE = _OWN | {
@@ -39,6 +42,12 @@ def _spell(options: Options, *without: str) -> list[str]:
     return [f"--{name}" if value is None else f"--{name}={value}" for name, value in kept]
 
 
+def _moved(name: str, value: str | None) -> str | None:
+    if name in _SOCKETS and value and not value.startswith(("/", "@")):
+        return f"{ORIGINAL}/{value}"
+    return value
+
+
 class Call:
     def __init__(self, argv: list[str]) -> None:
         words = list(argv)
@@ -49,6 +58,7 @@ class Call:
         self.container = words.pop(0) if words else ""
         if self.command != "exec":  # Only there do the words after the id belong to a program.
             self._options += _take_options(words)
+        self.program = words
         self.state_dir = Path(self.value("miraged-state-dir") or default_state_dir()).absolute()
         self.policies = Path(self.value("miraged-policies") or "/etc/miraged/policies").absolute()
 
@@ -63,7 +73,8 @@ class Call:
         return self.value(*names).lower() in ("true", "t", "1")
 
     def options(self, *without: str) -> list[str]:
-        return _spell(self._options, *without)
+        """As runc must be given them in `folder`."""
+        return _spell([(name, _moved(name, value)) for name, value in self._options], *without)
 
     @property
     def folder(self) -> Path:

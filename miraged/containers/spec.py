@@ -55,6 +55,13 @@ def capabilities(process: Json) -> list[str]:
     return [name for names in (process.get("capabilities") or {}).values() for name in names or ()]
 
 
+def is_powerless(process: Json) -> bool:
+    """Whether root's files are closed to it for good."""
+    permitted = (process.get("capabilities") or {}).get("permitted")
+    uid = (process.get("user") or {}).get("uid")
+    return bool(uid and process.get("noNewPrivileges") and not permitted)
+
+
 def variables(process: Json) -> dict[str, str]:
     return dict(item.partition("=")[::2] for item in process.get("env") or [])
 

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import json
 import os
+import socket
 import subprocess
 
 import pytest
@@ -251,3 +252,71 @@ def test_containerd_with_the_wrapper_as_its_runc(miraged, site, upstream, probe,
             daemon.terminate()
     assert (done.stdout.split(), done.returncode) == (CONTAINED, 7), done.stderr
     assert len(select(miraged.events("task"), "http", verdict="allow")) == 2
+
+
+def test_an_exec_may_trace_only_the_containers_own_processes(miraged, site):
+    def shared(config):
+        config["linux"]["namespaces"].remove({"type": "pid"})
+
+    for edit in (None, shared):
+        box = wrapped(site, miraged, edit=edit).create()
+        box.runc("start", box.name)
+        tracer = {"args": ["true"], "capabilities": {"bounding": ["CAP_SYS_PTRACE"]}}
+        (file := box.bundle / "process.json").write_text(json.dumps(box.config["process"] | tracer))
+        for words in (("-p", file, box.name), ("--cap", "CAP_SYS_PTRACE", box.name, "true")):
+            done = box.runc("exec", *words, check=not edit)
+            assert ("CAP_SYS_PTRACE" in done.stderr) == bool(edit)
+
+
+@pytest.mark.parametrize("source", ["nothing", "state", "cgroups"])
+def test_an_exec_gains_no_power_over_mounts_that_were_allowed_for_lack_of_it(miraged, site, source):
+    weak = {"user": {"uid": 9, "gid": 9}, "noNewPrivileges": True, "capabilities": {}}
+    path = {"nothing": "/usr", "state": miraged.state, "cgroups": "/sys/fs/cgroup"}[source]
+    own = {"destination": "/sys/fs/cgroup", "type": "cgroup", "source": "cgroup"}
+    box = wrapped(
+        site,
+        miraged,
+        mounts=[own, mount(path, "/x", "ro")],
+        edit=lambda c: c["process"].update(weak),
+    ).create()
+    box.runc("start", box.name)
+    box.runc("exec", "--user=8", box.name, "true")
+    root = box.config["process"] | {"args": ["true"], "user": {"uid": 0, "gid": 0}}
+    (file := box.bundle / "process.json").write_text(json.dumps(root))
+    for flag in ("--user=0:0", "--cap=CAP_DAC_OVERRIDE", "--no-new-privs=false", f"-p={file}"):
+        done = box.runc("exec", flag, box.name, "true", check=source == "nothing")
+        assert ("the mount at /x" in done.stderr) == (source != "nothing")
+
+
+def test_an_exec_brings_in_no_socket_of_the_hosts_and_stays_in_the_cgroup(miraged, site):
+    box = wrapped(site, miraged).create()
+    box.runc("start", box.name)
+    for family in (socket.AF_UNIX, socket.AF_INET):
+        with socket.socket(family) as passed:
+            keeping = "sh", "-c", 'exec "$@" 3<&0 </dev/null', "sh", box.runtime
+            for words in ((box.runtime, "exec", "-d"), (*keeping, "exec", "--preserve-fds=1")):
+                local = family == socket.AF_UNIX
+                done = site.run(*words, box.name, "true", stdin=passed, check=local)
+                assert ("network socket" in done.stderr) != local
+    box.cgroup.with_name(f"{box.name}-next").mkdir()
+    done = box.runc("exec", f"--cgroup=../{box.name}-next", box.name, "true", check=False)
+    assert "outside the container's" in done.stderr
+
+
+def test_relative_paths_mean_what_they_do_to_runc(miraged, site, tmp_path):
+    def terminal(config):
+        config["process"]["terminal"] = True
+        pts = {"destination": "/dev/pts", "type": "devpts", "source": "devpts"}
+        config["mounts"].append(pts | {"options": ["newinstance", "ptmxmode=0666"]})
+
+    for runtime in ("runc", site.wrapper(miraged)):
+        box = Container(site, runtime=runtime, edit=terminal)
+        call = "env", "-C", tmp_path, runtime
+        flags = "-d", "--console-socket", "console", "--pid-file", box.name
+        with socket.socket(socket.AF_UNIX) as console:
+            console.bind(str(box.bundle / "console"))
+            console.listen()
+            site.run(*call, "run", *flags, "-b", box.bundle, box.name)
+            (tmp_path / box.name).unlink()
+            site.run(*call, "exec", "-t", *flags, box.name, "true")
+            (tmp_path / box.name).unlink()
