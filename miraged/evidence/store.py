@@ -26,6 +26,7 @@ from miraged.evidence.state import PLACE, read_place, run_folder
 
 HEARTBEAT_SECONDS = 10
 IDLE_HEARTBEAT_SECONDS = 60
+MAX_COMMIT = 1024  # Entries. A commit travels whole, in a fleet message of at most 1 MiB.
 _TAIL = 64 << 10  # More than any end record.
 
 
@@ -160,7 +161,8 @@ class Store:
 
     def _commit(self, entries: list[Entry]) -> None:
         try:
-            self.ledger.commit(entries)
+            for first in range(0, len(entries), MAX_COMMIT):
+                self.ledger.commit(entries[first : first + MAX_COMMIT])
         finally:
             for entry in entries:
                 if entry.type == "end" and entry.run not in self.ledger.heads:

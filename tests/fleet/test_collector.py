@@ -284,3 +284,22 @@ def test_two_hosts_may_not_share_a_subject(tmp_path):
     }
     with pytest.raises(MiragedError, match="share the subject a_b"):
         Collector(tmp_path, trusts)
+
+
+@pytest.mark.parametrize(("count", "commits"), [(1024, 1), (1025, 2)])
+def test_a_commit_holds_at_most_1024_entries(host, count, commits):
+    place = host.store.ledger.place
+    host.store.add_pruned({f"{index}-{'a' * 32}": "age" for index in range(count)})
+    assert len(list(state.commits(host.state_dir, place.offset, place.index))) == commits
+
+
+def test_no_number_of_entries_at_once_makes_a_parcel_that_a_broker_refuses(host, tmp_path):
+    link = Link(host, tmp_path / "fleet")
+    host.store.add_pruned({f"{index}-{'a' * 32}": "age" for index in range(10_007)})
+    sent = link.pending()
+    assert max(map(len, sent)) < 1 << 20
+    link.settle(sent)
+    assert (link.mirror / state.JOURNAL).read_bytes() == (
+        host.state_dir / state.JOURNAL
+    ).read_bytes()
+    assert link.rules == []
