@@ -21,7 +21,7 @@ static __always_inline void read_call(struct bpf_sock_addr *ctx, struct event *e
 	event->port = bpf_ntohs(ctx->user_port);
 }
 
-/* Only TCP and UDP: the other hooks see no other protocol's traffic. */
+/* Only TCP and UDP always meet the other hooks. A ping socket runs connect, but not sendmsg. */
 static __always_inline u8 judge_protocol(struct bpf_sock *sk)
 {
 	if ((sk->type == TYPE_STREAM && sk->protocol == IPPROTO_TCP) ||
