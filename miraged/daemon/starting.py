@@ -55,7 +55,6 @@ def start_record(sandbox: Sandbox, host: Host) -> Start:
         labels=request.labels,
         enforced=[layer for layer in LAYERS if not (audit and layer == "gate")]
         + [f"limits.{key}: {value}" for key, value in sandbox.limits.items()],
-        not_enforced=["gate"] * audit
-        + [f"limits.{key}" for key in ("memory", "pids") if key not in sandbox.limits],
+        not_enforced=["gate"] * audit + ["limits.memory"] * ("memory" not in sandbox.limits),
         sensors=["processes", "command lines"][: 1 + enforcer.sees_commands] + host.sensing.sensors,
     )

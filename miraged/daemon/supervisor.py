@@ -98,7 +98,7 @@ class Supervisor:
         zone.enforced.set_rules(starting.workload_rules(policy))
         place = zone.cgroup, zone.claim.folder
         sandbox.limits = await asyncio.to_thread(limits.apply, *place, policy.limits)
-        await zone.build(starting.workload_root(sandbox))
+        await zone.build(starting.workload_root(sandbox), policy.limits.pids)
         start = starting.start_record(sandbox, host)
         sandbox.open_log(await host.recorder.begin(start, request.policy))
         if request.prove:

@@ -28,7 +28,7 @@ def _in_memory(data: bytes) -> int:
 
 
 def build(request: Build, caller: Channel, cgroup: int, netns: int) -> None:
-    userns = users.new_namespace(request.first_id)
+    userns = users.new_namespace(request.first_id, tasks=request.tasks)
     stage = Stage(request, userns, lambda path, lock: caller.send(Holding(path), [lock]))
     init = os.open(tools.find("catatonit"), os.O_RDONLY)
     # The agent may take the init over, so it is filtered at least as tightly as any command.

@@ -19,6 +19,11 @@ def default_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
+def most_tasks(pids: int | None) -> int:
+    """bubblewrap and the init are miraged's own."""
+    return min((pids or DEFAULT_PIDS) + 2, 1 << 22)
+
+
 def _words(path: Path) -> list[str]:
     return path.read_text().split()
 
@@ -44,7 +49,7 @@ def _delegate(cgroup: Cgroup, key: str, *, asked: bool) -> bool:
 def available() -> list[str]:
     """The keys that this host can enforce."""
     present = _words(hierarchy() / "cgroup.controllers")
-    return [key for key, name in _CONTROLLERS.items() if name in present] + ["disk"]
+    return [key for key, name in _CONTROLLERS.items() if name in (*present, "pids")] + ["disk"]
 
 
 def apply(cgroup: Cgroup, scratch: Path, limits: Limits) -> dict[str, str]:
@@ -56,11 +61,9 @@ def apply(cgroup: Cgroup, scratch: Path, limits: Limits) -> dict[str, str]:
         if (swap := cgroup.path / "memory.swap.max").exists():
             swap.write_text("0")
         held["memory"] = f"{memory} bytes"
-    if _delegate(cgroup, "pids", asked=bool(limits.pids)):
-        pids = limits.pids or DEFAULT_PIDS
-        # bubblewrap and the init are miraged's own.
-        (cgroup.path / "pids.max").write_text(str(min(pids + 2, 1 << 22)))
-        held["pids"] = str(pids)
+    if _delegate(cgroup, "pids", asked=False):
+        (cgroup.path / "pids.max").write_text(str(most_tasks(limits.pids)))
+    held["pids"] = str(limits.pids or DEFAULT_PIDS)  # The zone's user namespace holds it anyway.
     if limits.cpus and _delegate(cgroup, "cpus", asked=True):
         (cgroup.path / "cpu.max").write_text(f"{round(limits.cpus * _PERIOD)} {_PERIOD}")
         held["cpus"] = f"{limits.cpus:g}"

@@ -37,6 +37,7 @@ class Build(Message):
     root: Root
     scratch: str
     first_id: int
+    tasks: int | None = None  # The most that it may have at once.
 
 
 class Holding(Message):

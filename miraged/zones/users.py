@@ -1,6 +1,7 @@
 """A zone's users, and how its ids map to the host's."""
 
 import os
+import resource
 import signal
 from pathlib import Path
 from typing import NamedTuple
@@ -61,9 +62,16 @@ def _id_map(first_id: int, on_disk: int, inside: int) -> str:
 
 
 def new_namespace(
-    first_id: int, owner: tuple[int, int] = (0, 0), seen_as: tuple[int, int] = (0, 0)
+    first_id: int,
+    owner: tuple[int, int] = (0, 0),
+    seen_as: tuple[int, int] = (0, 0),
+    tasks: int | None = None,
 ) -> int:
-    """A user namespace over the zone's ids. As a mount's idmap, it shows `owner` as `seen_as`."""
+    """A user namespace over the zone's ids. As a mount's idmap, it shows `owner` as `seen_as`.
+
+    The kernel keeps the RLIMIT_NPROC of a namespace's maker, unless its real uid is root, as a cap
+    on the tasks of all the namespace's users together. Nothing can change it afterwards.
+    """
     hold, release = os.pipe()
 
     def wait() -> None:
@@ -73,11 +81,16 @@ def new_namespace(
     # The kernel charges a namespace's inotify instances and the like to its maker as well, so
     # that must not be the host's root.
     linux.prctl(linux.PR_SET_SECUREBITS, linux.SECBIT_NO_SETUID_FIXUP)
-    os.seteuid(first_id)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NPROC)
+    if tasks:
+        most = tasks if hard == resource.RLIM_INFINITY else min(tasks, hard)
+        resource.setrlimit(resource.RLIMIT_NPROC, (most, hard))
+    os.setresuid(first_id if tasks else 0, first_id, 0)
     try:
         pid = fork(wait, flags=linux.CLONE_NEWUSER)
     finally:
-        os.seteuid(0)
+        os.setresuid(0, 0, 0)
+        resource.setrlimit(resource.RLIMIT_NPROC, (soft, hard))
         linux.prctl(linux.PR_SET_SECUREBITS, 0)
     try:
         Path(f"/proc/{pid}/uid_map").write_text(_id_map(first_id, owner[0], seen_as[0]))
@@ -85,5 +98,6 @@ def new_namespace(
         return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
     finally:
         os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)  # Until then it counts against the cap.
         os.close(hold)
         os.close(release)

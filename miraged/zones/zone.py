@@ -15,7 +15,7 @@ from miraged.kernel import layout, linux, programs
 from miraged.kernel.enforcer import Enforcer, Sink
 from miraged.wire import Message, close_all
 from miraged.wire_async import AsyncChannel
-from miraged.zones import network, placeholder
+from miraged.zones import limits, network, placeholder
 from miraged.zones.claims import Claim
 from miraged.zones.messages import Build, Built, Enter, Failed, Guarded, Holding, Program, Root
 from miraged.zones.reguard import Reguard
@@ -54,11 +54,12 @@ class Zone:
         self.link: network.Link
         self.init: int  # A pidfd.
 
-    async def build(self, root: Root) -> None:
+    async def build(self, root: Root, pids: int | None = None) -> None:
         self.enforced.hook(self.cgroup.fd)
         self.saved.guard_set_id = any(mount.writable for mount in root.mounts)
         netns = self._hold(network.new_namespace())
-        both = self._furnish(root, netns), self._connect(netns)
+        request = Build(root, str(self.claim.folder), self.cgroup.first_id, limits.most_tasks(pids))
+        both = self._furnish(request, netns), self._connect(netns)
         for outcome in await asyncio.gather(*both, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
@@ -121,8 +122,7 @@ class Zone:
         self.link = await asyncio.to_thread(network.Link, netns, ifindex, self._filter)
         self._held.callback(self.link.close)
 
-    async def _furnish(self, root: Root, netns: int) -> None:
-        request = Build(root, str(self.claim.folder), self.cgroup.first_id)
+    async def _furnish(self, request: Build, netns: int) -> None:
         builder = self.converse(
             Holding | Built | Failed, lambda fd: self._launch(request, [fd, self.cgroup.fd, netns])
         )
