@@ -62,12 +62,17 @@ def _climbs_out(path: str) -> bool:
     return posixpath.normpath(path.lstrip("/")).partition("/")[0] == ".."
 
 
+def members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    for count, entry in enumerate(archive, 1):
+        archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
+        _require_few(count)
+        yield entry
+
+
 def _entries(layer: Path) -> Iterator[tarfile.TarInfo]:
     try:
         with tarfile.open(layer) as archive:
-            for entry in archive:
-                archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
-                yield entry
+            yield from members(archive)
     except DAMAGE as error:
         reason = str(error).partition("\n")[0].rstrip(":")
         raise MiragedError(f"the layer {layer.name[:12]} is damaged: {reason}") from None

@@ -68,12 +68,13 @@ class Unpacker:
         raise MiragedError("it has no manifest.json or index.json; make it with `docker save`")
 
     def _open_archive(self) -> set[str]:
-        """Returns the names in it."""
-        names, free = set(), shutil.disk_usage(self._scratch).free
+        """Returns which of the two tables of contents it has."""
+        names: set[str] = set()
+        free = shutil.disk_usage(self._scratch).free
         with tarfile.open(self._source) as archive:
-            for entry in archive:
+            for entry in layers.members(archive):
                 layers.require_room(entry.offset_data + entry.size, free)
-                names.add(os.path.normpath(entry.name))
+                names |= {os.path.normpath(entry.name)} & {"manifest.json", "index.json"}
             # The skopeo of Debian 12 cannot read a compressed archive.
             if (stream := archive.fileobj) and not isinstance(stream, io.BufferedReader):
                 self._source = self._scratch / "plain.tar"
