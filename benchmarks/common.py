@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from miraged.kernel import linux
-from miraged.zones import network
+from miraged.zones import environment, network
 
 HEADING = "Work", "miraged", "Beside", "Ratio", "Goal"
+# For uncontained work: a sandbox's path and locale, which each process spends time on.
+BARE = {name: environment.for_any_zone()[name] for name in ("PATH", "LANG")}
 
 _WIDTHS = 62, 38, 54, 5, 0
 

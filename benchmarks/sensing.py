@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack
 
 from benchmarks.channels import link
-from benchmarks.common import cpu_seconds, row, workplace
+from benchmarks.common import BARE, cpu_seconds, row, workplace
 from tests.support.instance import Instance
 
 # Timed by a shell that stays, so that starting a command is not counted.
@@ -45,7 +45,8 @@ def main() -> None:
                 instance.popen("exec", "compiler", "--", "bash", "-c", COMPILER, fixtures)
             )
         pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-        shells.append(subprocess.Popen(["bash", "-c", COMPILER, fixtures], text=True, **pipes))
+        bare = subprocess.Popen(["bash", "-c", COMPILER, fixtures], text=True, env=BARE, **pipes)
+        shells.append(bare)
         for shell in shells:
             held.enter_context(shell)
         totals(shells)  # Until the sensor is armed and the analyst is up.

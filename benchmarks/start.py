@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import installs
-from benchmarks.common import milliseconds, row, turns, workplace
+from benchmarks.common import BARE, milliseconds, row, turns, workplace
 from miraged.demo import mirror
 from tests.support.instance import MIRAGED, Instance, until
 from tests.support.machine import DEMO_DATA
@@ -46,8 +46,7 @@ def install(folder: Path, up: Instance, job: installs.Install) -> None:
     def bare() -> float:
         until(lambda: not any(up.state.glob("trash/*")))  # Or the deleting would slow this.
         home = tempfile.mkdtemp(dir=folder)
-        env = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin", "HOME": home}
-        return timed([*job.bare, job.script], env, home)
+        return timed([*job.bare, job.script], {**BARE, "HOME": home}, home)
 
     run = [MIRAGED, "run", "-p", up.policy(job.policy), *job.flags, "--", "sh", "-c", job.script]
     ours, theirs = turns(3, partial(timed, run, up.env), bare)
