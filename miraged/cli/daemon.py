@@ -13,7 +13,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from miraged import __version__, client, startup, transient
+from miraged import __version__, client, heap, startup, transient
 from miraged.cli import add_state_dir
 from miraged.errors import MiragedError
 
@@ -55,6 +55,7 @@ def _ask_to_leave(state_dir: Path, evict: bool) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    heap.share()
     with startup.importing():
         from miraged.daemon import config, service
 

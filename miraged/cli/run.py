@@ -10,7 +10,7 @@ exits 125 on its own errors, 126 if the command cannot be run and 127 if it is n
 
 import argparse
 
-from miraged import transient
+from miraged import startup, transient
 from miraged.cli import _options
 
 ERROR_EXIT = USAGE_EXIT = 125
@@ -27,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     command = _options.command_of(args.argv)
     with transient.early(args.state_dir):
-        from miraged.cli import _request, _session
+        with startup.importing():
+            from miraged.cli import _request, _session
 
         return _session.run(args.state_dir, _request.create_request(args, command))

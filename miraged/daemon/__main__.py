@@ -13,8 +13,8 @@ def main() -> None:
     state_dir, caller = Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[3]))
     for fd in sys.argv[2:]:
         os.set_inheritable(int(fd), False)
-    with startup.importing():
-        head_start.begin()
+    head_start.begin()
+    with head_start.ahead(), startup.importing():
         from miraged.control import Refused
         from miraged.daemon import config, service
         from miraged.errors import MiragedError, describe

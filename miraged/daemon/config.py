@@ -10,7 +10,6 @@ from typing import Annotated
 
 import msgspec
 
-from miraged import yamlfile
 from miraged.detect.settings import DetectionSettings
 from miraged.errors import MiragedError
 from miraged.evidence.records import SEVERITIES, Severity
@@ -113,7 +112,11 @@ def load(state_dir: Path, given: str | None = None, metrics: str | None = None) 
     named = given or os.environ.get("MIRAGED_CONFIG")
     found = filter(Path.exists, (state_dir / "config.yaml", DEFAULT_PATH))
     path = Path(named) if named else next(found, None)
-    config = yamlfile.load(path, Config) if path else Config()
+    config = Config()
+    if path:
+        from miraged import yamlfile
+
+        config = yamlfile.load(path, Config)
     folder = path.absolute().parent if path else Path()
     config.extra_roots = [_checked_roots(folder / root) for root in config.extra_roots]
     if config.fleet:

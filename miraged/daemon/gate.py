@@ -156,10 +156,9 @@ class Gate:
 
     async def _configure(self) -> None:
         cgroup = self.claim.cgroup
-        if self.child.pid not in cgroup.pids():
-            await asyncio.to_thread(cgroup.add, self.child.pid)
         self._addresses = await asyncio.to_thread(gate_guard.host_addresses)
         self._guard()
+        await asyncio.to_thread(cgroup.add, self.child.pid)
         settings = m.Configure(cgroup.first_id, self.roots, self._config.outbound_proxy)
         self.child.channel.send(settings)
         try:

@@ -1,12 +1,16 @@
 """Work that begins before the supervisor's imports, so that other cores can do it meanwhile."""
 
+import contextlib
 import functools
 import os
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
+
+from miraged import heap, startup
 
 if TYPE_CHECKING:
     from miraged.kernel.programs import Loaded
@@ -29,12 +33,26 @@ def begin() -> None:
     """The children do nothing until they are spoken to, and exit if this process does."""
     for module in (GATE, LAUNCHER):
         _early[module] = spawn(module)
+    heap.share()
     loading()
+
+
+@contextlib.contextmanager
+def ahead() -> Iterator[None]:
+    """This thread has the longest way to go, so it must not share a core equally with the rest."""
+    usual = os.getpriority(os.PRIO_PROCESS, 0)
+    with contextlib.suppress(PermissionError):
+        os.nice(-10)
+    try:
+        yield
+    finally:
+        os.setpriority(os.PRIO_PROCESS, 0, usual)
 
 
 @functools.cache
 def loading() -> "Future[Loaded]":
-    from miraged.kernel import programs
+    with startup.importing():
+        from miraged.kernel import programs
 
     return ThreadPoolExecutor(1).submit(programs.load)
 

@@ -62,8 +62,10 @@ class Host:
         self._launcher = Child(head_start.LAUNCHER, None)
         later(lambda: asyncio.gather(gate_process.stop(), self._launcher.stop()))
         loading = head_start.loading()
-        self._keepers.cgroup.add(self._launcher.pid)
-        gate_claim.cgroup.add(gate_process.pid)
+        # The kernel takes 15 ms over a move between cgroups, and nothing is launched meanwhile.
+        loop = asyncio.get_running_loop()
+        moving = loop.run_in_executor(None, self._keepers.cgroup.add, self._launcher.pid)
+        later(asyncio.wait, [moving])
         self.enforcer = Enforcer(await asyncio.wrap_future(loading))
         self._started.callback(self.enforcer.close)
         self._reading.callback(Listening(self.enforcer).close)
@@ -79,6 +81,7 @@ class Host:
         self.gate = gate.Gate(gate_process, gate_claim, self.enforcer, self.config)
         later(lambda: asyncio.gather(self.gate.stop(), self._launcher.stop()))
         await self.gate.start()
+        await moving
 
     async def join_fleet(self, warn: Callable[[str, records.Figures], None]) -> None:
         if settings := self.config.fleet:

@@ -16,7 +16,7 @@ from miraged import startup
 with startup.importing():
     import uvloop
 
-    from miraged import logs
+    from miraged import heap, logs
     from miraged.gate import authority
     from miraged.gate.dial import Outside
     from miraged.gate.messages import Configure
@@ -34,6 +34,7 @@ def _load_what_is_lazy() -> None:
 
 
 def main() -> None:
+    heap.share()
     logs.configure("gate")
     _load_what_is_lazy()
     # The resolver must look up the name that was judged, with no search domain added to it.

@@ -11,11 +11,14 @@ import socket
 import sys
 import warnings  # noqa: F401 - os.execvpe imports it, which a forked child may not do
 
-from miraged.kernel import linux, seccomp
-from miraged.wire import Channel, close_all
-from miraged.zones import build, enter
-from miraged.zones.forking import close_all_but, fork
-from miraged.zones.messages import Build, Enter, Signal
+from miraged import startup
+
+with startup.importing():
+    from miraged.kernel import linux, seccomp
+    from miraged.wire import Channel, close_all
+    from miraged.zones import build, enter
+    from miraged.zones.forking import close_all_but, fork
+    from miraged.zones.messages import Build, Enter, Signal
 
 
 def _start(request: Build | Enter, fds: list[int]) -> None:

@@ -55,7 +55,8 @@ class Instance:
         self.env = {**os.environ, "MIRAGED_STATE_DIR": str(self.state)}
         self.daemon = None
         self._files = 0
-        self.configure(**config)
+        if config:
+            self.configure(**config)
 
     def configure(self, **config):
         """Takes effect when a daemon next starts."""
