@@ -27,7 +27,12 @@ _QUIET = {
     "ipv6/conf/default/router_solicitations": 0,
 }
 # A veth never congests, and the pacing of BBR, which some hosts default to, is costly.
-_ZONE = {"ipv4/ip_unprivileged_port_start": 0, "ipv4/tcp_congestion_control": "reno"}
+# Most connections are to the gate's one port, so those in TIME-WAIT would use up the zone's ports.
+_ZONE = {
+    "ipv4/ip_unprivileged_port_start": 0,
+    "ipv4/tcp_congestion_control": "reno",
+    "ipv4/tcp_tw_reuse": 1,
+}
 # A new namespace may inherit the host's forwarding. Steering a connection to the gate works only
 # on its SYN, so neither a SYN cookie nor a socket in TIME-WAIT may get in the way.
 _GATEWAY = {

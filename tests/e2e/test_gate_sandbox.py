@@ -141,3 +141,19 @@ def test_a_stream_is_on_record_and_caps_hold_when_the_gate_is_killed(miraged, se
     assert miraged.exec("lasting", post).stdout == "403"
     run = miraged.kill("lasting")
     assert run.records("gap", process="gate") and run.records("http", url=f"{secure.url}/stream")
+
+
+MORE_THAN_ITS_PORTS = """
+import socket
+low, high = map(int, open("/proc/sys/net/ipv4/ip_local_port_range").read().split())
+for _ in range(high - low + 100):
+    with socket.socket() as sock:
+        sock.connect(("198.18.0.1", 3128))
+        sock.shutdown(socket.SHUT_WR)
+        sock.recv(1)
+"""
+
+
+def test_a_client_that_closes_first_does_not_run_out_of_ports(miraged):
+    run = miraged.run(["python3", "-Sc", MORE_THAN_ITS_PORTS])
+    assert run.code == 0, run.stderr
