@@ -83,9 +83,10 @@ class Way:
     def download(self, urls: str, size: int) -> float:
         """The mean seconds for each file, one after another. `urls` may hold a range, as [1-9]."""
         report = "%{stderr}%{size_download} %{time_total}\n"
-        script = 'curl -fsS -w "$0" -x "$1" "$2" 2>&1 >/dev/null'
-        if "[" not in urls:  # Through its standard output, curl makes two writes of each read.
-            script += " -o /dev/null"
+        # Through its standard output, curl makes two writes of each read.
+        curl = 'curl -fsS -w "$0" -x "$1" "$2"' + " -o /dev/null" * ("[" not in urls)
+        # It writes its report a byte at a time, and each would wake the reader of a pipe.
+        script = f"said=$(mktemp); {curl} 2>$said >/dev/null; cat $said; rm $said"
         figures = self.run(["sh", "-c", script, report, self.proxy, urls]).split()
         assert set(figures[::2]) == {str(size)}, figures
         return sum(map(float, figures[1::2])) / len(figures[1::2])

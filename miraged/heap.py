@@ -5,13 +5,16 @@ glibc keeps what is freed, apart for each thread, so every burst would raise the
 
 import ctypes
 
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _libc = ctypes.CDLL(None)
 
 
 def share() -> None:
     """Before any thread starts. Only the first thread's arena can be given back whole."""
     _libc.mallopt(_M_ARENA_MAX, 1)
+    # Buffers come and go with every read, and fresh pages for each would cost more than the read.
+    _libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+    _libc.mallopt(_M_TRIM_THRESHOLD, 4 << 20)
 
 
 def give_back() -> None:
