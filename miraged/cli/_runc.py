@@ -4,6 +4,7 @@ import contextlib
 import json
 import sys
 
+from miraged import startup
 from miraged.cli import say
 from miraged.containers.runc import Call
 from miraged.errors import MiragedError, describe
@@ -32,7 +33,8 @@ def _dispatch(call: Call) -> int:
     if not call.container:
         raise MiragedError(f"{call.command} needs a container's id")
 
-    from miraged.containers import wrapper
+    with startup.importing():
+        from miraged.containers import wrapper
 
     if call.command == "start":
         wrapper.start(call)

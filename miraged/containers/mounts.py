@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from miraged.errors import MiragedError
 from miraged.kernel import mountinfo, visit
 from miraged.kernel.mountinfo import Entry
+from miraged.paths import CACHE_DIR
 
 # Whoever can talk to one of these can start a process outside the container.
 _RUNTIME_SOCKETS = [
@@ -50,6 +52,20 @@ def exposing(theirs: list[Entry], path: Path, *, or_part: bool = False) -> Entry
         ):
             return entry
     return None
+
+
+def refuse_root(theirs: list[Entry], state_dir: Path, instead: str = "") -> None:
+    """Raises if these mounts are safe only for a process that root's files are closed to."""
+    if entry := exposing(theirs, state_dir, or_part=True):
+        raise MiragedError(
+            f"the mount at {entry.target} overlaps {state_dir}, which holds the signing key. "
+            f"Mount less, or {instead or 'use another --state-dir'}"
+        )
+    if entry := exposing([each for each in theirs if each.writable], CACHE_DIR, or_part=True):
+        raise MiragedError(
+            f"the mount at {entry.target} overlaps {CACHE_DIR}, which holds code for the kernel. "
+            f"Mount less, or {instead or 'read-only'}"
+        )
 
 
 def _listening() -> Iterator[Path]:

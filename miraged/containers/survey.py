@@ -14,7 +14,7 @@ from miraged.errors import MiragedError
 from miraged.evidence.records import Mount
 from miraged.kernel.layout import MAX_CGROUP_LEVEL
 from miraged.kernel.mountinfo import Entry
-from miraged.paths import CACHE_DIR, overlap
+from miraged.paths import overlap
 from miraged.text import text
 from miraged.zones.cgroup import hierarchy
 
@@ -214,17 +214,8 @@ def _check_mounts(pid: int, theirs: list[Entry], state_dir: Path, secrets: Itera
             f"a runtime's socket is mounted at {found}, and through it the container could start "
             "processes outside itself. Remove that mount"
         )
-    if not _is_powerless(pid) and (entry := mounts.exposing(theirs, state_dir, or_part=True)):
-        raise MiragedError(
-            f"the mount at {entry.target} overlaps {state_dir}, which holds the signing key. "
-            "Mount less, or use another --state-dir"
-        )
-    writable = [] if _is_powerless(pid) else [entry for entry in theirs if entry.writable]
-    if entry := mounts.exposing(writable, CACHE_DIR, or_part=True):
-        raise MiragedError(
-            f"the mount at {entry.target} overlaps {CACHE_DIR}, which holds code for the kernel. "
-            "Mount less, or read-only"
-        )
+    if not _is_powerless(pid):
+        mounts.refuse_root(theirs, state_dir)
     check_secrets(theirs, secrets)
 
 

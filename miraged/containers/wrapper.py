@@ -10,7 +10,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 from pathlib import Path
 from typing import NoReturn
@@ -19,12 +18,11 @@ import msgspec
 
 from miraged import control
 from miraged.addresses import GATE_V4
-from miraged.containers import enrolment, mounts, spec, trust
+from miraged.containers import enrolment, execs, spec, trust
 from miraged.containers.profile import Json
 from miraged.containers.runc import ORIGINAL, Call
 from miraged.errors import MiragedError
 from miraged.kernel import layout, linux
-from miraged.paths import CACHE_DIR
 from miraged.policy import model
 from miraged.zones import environment
 
@@ -79,75 +77,14 @@ def execute(call: Call) -> NoReturn:
         raise MiragedError(f"the container {call.container} is not contained yet; start it first")
     if plan.enforced:
         first = spec.read(call.folder / "config.json")["process"]
-        process = spec.read(Path(path)) if path else _from_flags(call, first)
-        _check_exec(call, first, process)
+        process = spec.read(Path(path)) if path else execs.from_flags(call, first)
+        execs.check(call, first, process)
         if path:
             spec.set_variables(process, plan.variables)
             Path(path).write_text(json.dumps(process))
     if path:  # Given a process, runc never moves into the bundle.
         call.pass_on()
     call.become("exec", *call.options(), call.container, *call.program)
-
-
-def _from_flags(call: Call, first: Json) -> Json:
-    """Only what bears on its power. Its other capabilities are those that passed at `start`."""
-    process = {**first, "capabilities": {"permitted": call.values("cap", "c")}}
-    if uid := call.value("user", "u").partition(":")[0]:
-        process["user"] = {"uid": int(uid) if uid.isdecimal() else 0}
-    if call.values("no-new-privs"):
-        process["noNewPrivileges"] = call.flag("no-new-privs")
-    return process
-
-
-def _check_exec(call: Call, first: Json, process: Json) -> None:
-    """The daemon's survey saw only the first process."""
-    spec.check_capabilities(held := spec.capabilities(process))
-    if "CAP_SYS_PTRACE" in map(str.upper, held) and os.path.samefile(
-        f"/proc/{_pid(call)}/ns/pid", "/proc/self/ns/pid"
-    ):
-        raise MiragedError(
-            "with CAP_SYS_PTRACE among the host's processes, a process could undo the containment"
-        )
-    if spec.is_powerless(first) and not spec.is_powerless(process):
-        _check_mounts(_pid(call), call.state_dir)
-    if any(".." in re.split("[:/]", name) for name in call.values("cgroup")):
-        raise MiragedError("--cgroup could lead outside the container's; name one without `..`")
-    _check_descriptors(call)
-
-
-def _check_mounts(pid: int, state_dir: Path) -> None:
-    """Those that the survey allows only to a process that root's files are closed to."""
-    theirs = mounts.read(pid)
-    own = os.fsdecode(Path(f"/proc/{pid}/cgroup").read_bytes()).partition("0::")[2].rstrip("\n")
-    if entry := (
-        mounts.exposing(theirs, state_dir, or_part=True)
-        or mounts.exposing([each for each in theirs if each.writable], CACHE_DIR, or_part=True)
-        or next((e for e in theirs if e.kind == "cgroup2" and not e.root.is_relative_to(own)), None)
-    ):
-        raise MiragedError(
-            f"through the mount at {entry.target}, this process could undo the containment. "
-            "Exec as a user other than root, with no capabilities and no new privileges"
-        )
-
-
-def _check_descriptors(call: Call) -> None:
-    """A socket stays in the namespace that it was made in, past every filter."""
-    counts = call.value("preserve-fds"), os.environ.get("LISTEN_FDS", "")
-    end = 3 + sum(int(count) for count in counts if count.isdecimal())
-    start = 0 if call.flag("detach", "d") else 3  # In the foreground, runc relays stdio by pipes.
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            family = (passed := socket.socket(fileno=fd)).family
-            passed.detach()
-            if start <= fd < end and family in (socket.AF_INET, socket.AF_INET6):
-                raise MiragedError(f"descriptor {fd} is a network socket; exec without passing it")
-
-
-def _pid(call: Call) -> int:
-    state = call.ask("state", call.container)
-    if state.returncode or not (pid := json.loads(state.stdout)["pid"]):
-        raise MiragedError(f"the container {call.container} is not running")
-    return int(pid)
 
 
 def _plan(call: Call) -> _Plan:
