@@ -39,7 +39,8 @@ SMALL = {
 RULES = {
     "hosts": ("http://h%d.example.test/api/", "http://h%d.example.test/api/item", 10),
     "wildcards": ("http://*.h%d.example.test/api/", "http://a.h%d.example.test/api/item", 10),
-    "paths on one host": (f"http://{HOST}/api/%d/", f"http://{HOST}/api/%d/item", 10_000),
+    "paths on one host": (f"http://{HOST}/api/%d/", f"http://{HOST}/api/%d/item", 10),
+    "paths, all in use": (f"http://{HOST}/api/%d/", f"http://{HOST}/api/%d/item", 10_000),
 }
 
 

@@ -50,7 +50,7 @@ class Workload(Server):
         self._record: Http | None = None  # Of the allowed request that is being served.
         self._order: Order | None = None
         self._lasting: Http | None = None
-        self._built_from: tuple[Decision, Fields] | None = None
+        self._built_from: tuple[object, Fields] | None = None
         self._block = b""
         self._needs_view = False
 
@@ -125,10 +125,11 @@ class Workload(Server):
     def _forward(self, record: Http, url: Url, decision: Decision, fields: Fields) -> None:
         sandbox, rule = self._sandbox, decision.rule
         secret = sandbox.secret(rule)
-        built = self._built_from
-        if not built or built[0] is not decision or built[1] is not fields:
-            self._built_from = decision, fields
-            if rule and rule.kind == "repository":
+        repository = rule is not None and rule.kind == "repository"
+        built, basis = self._built_from, decision if repository else secret
+        if not built or built[0] is not basis or built[1] is not fields:
+            self._built_from = basis, fields
+            if repository:
                 self._block = rebuild.repository_block(decision, fields, secret)
                 self._needs_view = view.wanted(fields)
                 if sandbox.proxy and not secret:
