@@ -63,7 +63,8 @@ from socket import *
 s = socket(type=SOCK_DGRAM)
 s.sendto(bytes(3000), ("198.18.0.1", 53))
 s.setsockopt(IPPROTO_IP, IP_ADD_MEMBERSHIP, inet_aton("224.0.0.251") + bytes(4))
-for _ in range(20): socket(type=SOCK_DGRAM).sendto(bytes(12), ("198.18.0.1", 53))
+s.connect(("198.18.0.2", 9))  # So the resolver's answer finds no socket, and causes an ICMP error.
+s.sendto(bytes(12), ("198.18.0.1", 53))
 import time; time.sleep(0.2)
 """
     run = miraged.run(["python3", "-c", code])
