@@ -26,6 +26,8 @@ def from_flags(call: Call, first: Json) -> Json:
 def check(call: Call, first: Json, process: Json) -> None:
     """The daemon's survey saw only the first process."""
     spec.check_capabilities(held := spec.capabilities(process))
+    if not process.get("noNewPrivileges") and "bounding" not in (process.get("capabilities") or {}):
+        held += spec.capabilities(first)  # runc gives it the container's, and root can take them.
     if "CAP_SYS_PTRACE" in map(str.upper, held) and os.path.samefile(
         f"/proc/{_pid(call)}/ns/pid", "/proc/self/ns/pid"
     ):

@@ -268,6 +268,19 @@ def test_an_exec_may_trace_only_the_containers_own_processes(miraged, site):
             assert ("CAP_SYS_PTRACE" in done.stderr) == bool(edit)
 
 
+def test_an_exec_may_not_take_up_tracing_from_the_containers_bounding_set(miraged, site):
+    def shared(config):
+        config["linux"]["namespaces"].remove({"type": "pid"})
+        config["process"] |= {"user": {"uid": 9, "gid": 9}, "noNewPrivileges": True}
+        config["process"]["capabilities"] = {"bounding": ["CAP_SYS_PTRACE"]}
+
+    box = wrapped(site, miraged, edit=shared).create()
+    box.runc("start", box.name)
+    box.runc("exec", box.name, "true")
+    done = box.runc("exec", "--user=0", "--no-new-privs=false", box.name, "true", check=False)
+    assert "CAP_SYS_PTRACE" in done.stderr
+
+
 @pytest.mark.parametrize("source", ["nothing", "state", "cgroups"])
 def test_an_exec_gains_no_power_over_mounts_that_were_allowed_for_lack_of_it(miraged, site, source):
     weak = {"user": {"uid": 9, "gid": 9}, "noNewPrivileges": True, "capabilities": {}}
