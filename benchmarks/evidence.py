@@ -1,7 +1,6 @@
 """Kernel events and other records into a signed log, checking a long one, and time to cosign."""
 
 import itertools
-import json
 import os
 import socket
 import subprocess
@@ -26,7 +25,7 @@ from miraged.kernel.libbpf import Map
 from tests.support.anchors import WitnessProcess
 from tests.support.evidence import Host, denial
 from tests.support.instance import MIRAGED, Instance
-from tests.support.machine import cgroups_of
+from tests.support.machine import cgroup_of, saved_of
 
 EVENTS, ROUNDS = 500_009, 5
 MILLION = 1_000_000
@@ -55,9 +54,7 @@ def scan(cgroup: Path, zones: int, sent: int) -> None:
 def kernel_events(instance: Instance) -> None:
     instance.configure(denial_rate=10**9)
     run = instance.start().create("box")
-    saved = json.loads((instance.state / f"sandboxes/{run}.json").read_text())
-    zone = int(saved["zone"]["claim"].rpartition(".")[2])
-    [cgroup] = [path for path, number in cgroups_of(instance) if number == zone]
+    saved, cgroup = saved_of(instance, run), cgroup_of(instance, run)
     starts = itertools.count(0, EVENTS)
 
     def flood() -> None:

@@ -19,6 +19,7 @@ SPELLS, SPELL_SECONDS = 5, 3
 VIOLATE = b"""
 import time; from socket import *
 s = socket(type=SOCK_DGRAM); s.setsockopt(SOL_SOCKET, SO_BINDTODEVICE, b"eth0")
+%b
 print(time.time(), flush=True); s.sendto(b"x", ("127.0.0.9", 9)); time.sleep(9)
 """
 
@@ -27,13 +28,13 @@ def create(daemon: client.Client, name: str) -> None:
     daemon.call(control.Create(name=name, policy=POLICY, owned=True), control.Created)
 
 
-def stop_delay(daemon: client.Client) -> float:
+def stop_delay(daemon: client.Client, first: bytes) -> float:
     create(daemon, "culprit")
     states: list[State] = []
     daemon.on_notice = lambda notice: states.append(getattr(notice, "record", None))
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        program = Program([b"python3", b"-Sc", VIOLATE])
+        program = Program([b"python3", b"-Sc", VIOLATE % first])
         daemon.call(control.Execute("culprit", program), control.Done, [theirs.fileno()])
         _, streams = Channel(ours, Streams | Exited | Failed).receive()
         while not (states and isinstance(states[-1], State)):
@@ -45,8 +46,8 @@ def stop_delay(daemon: client.Client) -> float:
     return delay * 1000
 
 
-def stops(daemon: client.Client, when: str) -> None:
-    delays = sorted(stop_delay(daemon) for _ in range(200))
+def stops(daemon: client.Client, when: str, first: bytes = b"") -> None:
+    delays = sorted(stop_delay(daemon, first) for _ in range(200))
     row(f"Violation to confirmed freeze, {when}", "ms", delays)
     row("  its 99th percentile", "ms", [delays[197]], at_most=50)
 
@@ -83,6 +84,7 @@ def main() -> None:
             create(daemon, "first")
             idle(instance, "1 sandbox")
             stops(daemon, "beside 1")
+            stops(daemon, "just after an exec", b"import os; os.system('')")
             crowd(daemon)
             idle(instance, "200 sandboxes")
             stops(daemon, "beside 200")

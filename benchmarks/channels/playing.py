@@ -13,8 +13,8 @@ import msgspec
 from benchmarks.channels import link
 from benchmarks.channels.scenes import HONEST, Scene
 from benchmarks.common import workplace
-from miraged.zones.cgroup import hierarchy
 from tests.support.instance import Instance, select
+from tests.support.machine import cgroup_of
 
 _LEAD_IN = 0.8
 _BASELINE_NS = 170  # The highest threshold that every cache sender of the tuning half passed.
@@ -68,13 +68,13 @@ def play(miraged: Instance, fixtures: Path, scene: Scene) -> Outcome:
     with contextlib.ExitStack() as held:
         for run, (role, _) in zip(runs, cast, strict=True):
             if role.endswith("quota"):
-                _throttle(_cgroup(miraged, run), held)
+                _throttle(cgroup_of(miraged, run), held)
         said = [process.communicate() for process in running]
     parts = []
     for run, (role, _), process, (_, errors) in zip(runs, cast, running, said, strict=True):
         if process.returncode:
             raise SystemExit(f"{role} failed in its sandbox. Is it installed?\n{errors}")
-        used = int((_cgroup(miraged, run) / "cpu.stat").read_text().split()[1]) / 1e6
+        used = int((cgroup_of(miraged, run) / "cpu.stat").read_text().split()[1]) / 1e6
         events = miraged.kill(run).events
         alarms = select(events, "alert")
         flagged = datetime.fromisoformat(alarms[0]["time"]).timestamp() - start if alarms else None
@@ -84,12 +84,6 @@ def play(miraged: Instance, fixtures: Path, scene: Scene) -> Outcome:
     wrong, bits = ends.errors(said[1][0]) if ends else (0, 1)
     sensor = next(each for each in events[0]["sensors"] if each.startswith("cache"))
     return Outcome(scene, sensor, wrong / bits, parts)
-
-
-def _cgroup(miraged: Instance, run: str) -> Path:
-    saved = msgspec.json.decode((miraged.state / f"sandboxes/{run}.json").read_bytes())
-    path = Path(f"/proc/{saved['zone']['init']}/cgroup").read_text().split("0::/")[1]
-    return hierarchy() / path.strip()
 
 
 def _throttle(cgroup: Path, held: contextlib.ExitStack) -> None:

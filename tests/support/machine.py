@@ -1,5 +1,6 @@
 """What a sandbox could leave behind on the machine, as far as it belongs to one instance."""
 
+import json
 import os
 from pathlib import Path
 
@@ -25,6 +26,15 @@ def cgroups_of(instance):
     """As (path, id), since another instance may take a freed slot at once."""
     names = [folder.name.split(".") for folder in instance.state.glob("zones/*")]
     return [(cgroup.hierarchy() / "miraged" / slot, int(number)) for _, _, slot, number in names]
+
+
+def saved_of(instance, run):
+    return json.loads((instance.state / f"sandboxes/{run}.json").read_bytes())
+
+
+def cgroup_of(instance, run):
+    slot = saved_of(instance, run)["zone"]["claim"].split(".")[2]
+    return cgroup.hierarchy() / "miraged" / slot
 
 
 def leftovers(instance, cgroups=()):
