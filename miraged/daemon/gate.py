@@ -105,7 +105,8 @@ class Gate:
             if self.up:
                 self.send(m.CloseSandbox(sandbox.number))
                 await self._expect(m.Closed(sandbox.number))
-            del self._open[sandbox.number], self._pins[sandbox.number]
+            if self._open.pop(sandbox.number, None):  # A stop and an end may both be here.
+                del self._pins[sandbox.number]
             self._guard()
 
     async def flush(self) -> None:

@@ -32,6 +32,7 @@ class Server:
         self._supervisor = supervisor
         self._transient = transient
         self._callers: dict[AsyncChannel, list[Sandbox]] = {}  # With the sandboxes that each owns.
+        self._answering = 0
         self._path = supervisor.host.state_dir / control.SOCKET
         self._path.unlink(missing_ok=True)
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
@@ -53,12 +54,15 @@ class Server:
         channel.send(control.Hello(control.VERSION, os.getpid(), self._transient))
         background(self._converse(channel, pid))
 
-    def close(self) -> None:
+    async def close(self) -> None:
+        """Finishes the answers under way. A later request is hung up on, for the next daemon."""
         self._watching.cancel()
         asyncio.get_running_loop().remove_reader(self._listener.fileno())
         if self._supervisor.host.has_state_dir:
             self._path.unlink(missing_ok=True)
         self._listener.close()
+        while self._answering:
+            await asyncio.sleep(0.01)
 
     def _accept(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -78,16 +82,19 @@ class Server:
         try:
             while not self.done.is_set():
                 request, fds = await channel.receive()
+                self._answering += 1
                 try:
-                    channel.send(await self._answer(request, fds, channel, pid))
+                    if not self.done.is_set():
+                        channel.send(await self._answer(request, fds, channel, pid))
                 except (MiragedError, OSError) as error:
                     channel.send(control.Refused(storable(describe(error))))
                 finally:
+                    self._answering -= 1
                     close_all(fds)
         except (WireError, EOFError) as error:
             if isinstance(error, WireError):
                 channel.send(control.Refused(str(error)))
-            for sandbox in self._callers[channel]:
+            for sandbox in () if self.done.is_set() else self._callers[channel]:
                 self._supervisor.end(sandbox, "caller_gone")
         finally:
             del self._callers[channel]

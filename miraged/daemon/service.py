@@ -61,6 +61,7 @@ async def _serve(host: Host, first: socket.socket | None) -> None:
     supervisor.on_refused, supervisor.on_unguarded = vigil.hear, vigil.unguarded
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(host.stop)
+        stack.push_async_callback(supervisor.settled)  # An alert can end a run until the last.
         await host.start(responses.on_host, responses.on_found)
         await host.join_fleet(responses.tell_operator)
         host.gate.on_proxy = responses.on_proxy
@@ -77,7 +78,7 @@ async def _serve(host: Host, first: socket.socket | None) -> None:
         await tenants.apply()
         stack.callback(background(tenants.run()).cancel)
         server = Server(supervisor, responses.alerting, stopping, transient=first is not None)
-        stack.callback(server.close)
+        stack.push_async_callback(server.close)
         loop.add_signal_handler(signal.SIGHUP, lambda: background(_reload(server.reloader)))
         if first:
             server.welcome(first)

@@ -277,10 +277,14 @@ class Supervisor:
         log.info("ended", sandbox=sandbox.name, cause=cause, error=ended.error or None)
         return ended
 
-    async def stop(self) -> None:
-        """Leaves every sandbox as it is, contained and with no network, for the next daemon."""
+    async def settled(self) -> None:
+        """Returns when no sandbox is starting or ending."""
         while any(not box.ready or box.ending for box in self.sandboxes.values()):
             await asyncio.sleep(0.01)
+
+    async def stop(self) -> None:
+        """Leaves every sandbox as it is, contained and with no network, for the next daemon."""
+        await self.settled()
         for sandbox in self.running:
             sandbox.held.close()
             await self.host.gate.close(sandbox)

@@ -1,5 +1,6 @@
 """With no daemon up: one is started, shared, and gone again, and nothing is left behind."""
 
+import os
 import shutil
 import signal
 import socket
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from miraged import control
-from miraged.client import try_connect
+from miraged.client import DaemonGoneError, try_connect
 from miraged.errors import MiragedError
 from miraged.paths import CACHE_DIR
 from miraged.policy import loading, model
@@ -209,3 +210,20 @@ def test_the_control_socket_is_roots_alone(instance):
     instance.start()
     assert (instance.state / "control.sock").stat().st_mode & 0o777 == 0o600
     assert "already up" in instance.cli("daemon").stderr
+
+
+def test_a_request_that_comes_while_the_daemon_stops_is_left_to_the_next(instance):
+    instance.start().create("box")
+    caller, gate = try_connect(instance.state), instance.child("miraged.gate")
+    os.kill(gate, signal.SIGSTOP)  # The daemon waits for it, half-way through its stop.
+    instance.daemon.terminate()
+    until(lambda: not (instance.state / control.SOCKET).exists())
+    caller.channel.sock.settimeout(5)
+    try:
+        with pytest.raises(DaemonGoneError):
+            caller.call(control.Kill("box", 7), control.Done)
+    finally:
+        os.kill(gate, signal.SIGCONT)
+        caller.channel.close()
+    assert instance.daemon.wait(20) == 0
+    assert instance.start().kill("box").events[-1]["cause"] == "killed"
