@@ -119,13 +119,17 @@ def rules(rig: Rig, gate: Way, squid: Way) -> None:
 
 def sandboxes(rig: Rig, gate: Way, squid: Way) -> None:
     policy = model.encode(loading.load(rig.instance.policy(POLICY)))
-    [alone] = turns(ROUNDS, lambda: gate.load(API).cost)
-    with closing(client.connect(rig.instance.state, start=False)) as daemon:
+    with (
+        closing(rig.daemon("crowded")) as instance,
+        closing(client.connect(instance.state, start=False)) as daemon,
+    ):
+        among = rig.gate("bench", POLICY, instance)
         for number in range(199):
             daemon.call(control.Create(name=f"s{number}", policy=policy), control.Created)
-        [crowded] = turns(ROUNDS, lambda: gate.load(API).cost)
+        alone, crowded = turns(2 * ROUNDS, *(partial(way.load, API) for way in (gate, among)))
         for number in range(199):
             daemon.call(control.Kill(f"s{number}"), control.Done)
+    alone, crowded = figures("cost", alone), figures("cost", crowded)
     row("A GET among 200 sandboxes", "µs of CPU", crowded, "alone", alone, at_most=SAME_COST)
 
 

@@ -100,13 +100,15 @@ class Rig:
         self._folder, self._stack = folder, stack
         self._lay_out()
         self._serve(443, "/usr/sbin/nginx", "-e", "stderr", "-c", folder / "nginx.conf")
-        self.instance = Instance(folder / "miraged", extra_roots=[folder / "roots.pem"])
+        self.instance = self.daemon("miraged")
         stack.callback(self.instance.close)
-        self.instance.start()
 
-    def gate(self, name: str, policy: dict | Path) -> Way:
+    def daemon(self, name: str) -> Instance:
+        return Instance(self._folder / name, extra_roots=[self._folder / "roots.pem"]).start()
+
+    def gate(self, name: str, policy: dict | Path, instance: Instance | None = None) -> Way:
         """A new sandbox. The supervisor's time counts, since it writes and signs the records."""
-        instance = self.instance
+        instance = instance or self.instance
         instance.create(name, "--mount", f"{_SCRIPT}:{_SCRIPT}", policy=policy)
         pids = instance.daemon.pid, instance.child("miraged.gate")
         return Way(GATE_URL, pids, lambda argv: instance.exec(name, argv, check=True).stdout)
