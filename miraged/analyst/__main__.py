@@ -36,9 +36,11 @@ def main() -> None:
     monitor = Monitor(judge, platform.machine())
     linux.unshare(linux.CLONE_NEWNET)
     confine(given.uid)
+    hang_up = select.poll()  # On a busy host, the channel's number is too high for select.
+    hang_up.register(channel, select.POLLIN)
     while True:
         for _ in range(_DRAINS_A_SECOND):
-            if select.select([channel], [], [], 1 / _DRAINS_A_SECOND)[0]:
+            if hang_up.poll(1000 / _DRAINS_A_SECOND):
                 return
             now = time.monotonic_ns()
             ring.drain()

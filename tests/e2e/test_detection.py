@@ -2,16 +2,19 @@
 
 import json
 import os
+import resource
 import secrets
 import signal
 import subprocess
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from benchmarks.channels import link
 from benchmarks.channels.scenes import Channel
+from miraged.client import try_connect
 from tests.support.instance import select, until
 from tests.support.upstream import Upstream
 
@@ -107,3 +110,18 @@ def test_a_dns_tunnel_client_in_a_sandbox_is_flagged_and_not_stopped(miraged):
     [alert] = run.records("alert", rule="dns.tunnel")
     assert (alert["severity"], alert["figures"]["domain"]) == ("warning", "example.test")
     assert run.stdout.endswith("went on\n")
+
+
+def test_the_analyst_works_for_a_daemon_with_over_1024_descriptors(instance, started):
+    """As one has with a hundred sandboxes."""
+    instance.start().create("box")
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
+    with ExitStack() as callers:
+        for _ in range(1100):
+            callers.callback(try_connect(instance.state).channel.close)
+        started(instance.popen("exec", "box", "--", *SPIN))
+        [first] = until(lambda: analysts(instance), 40)
+        until(lambda: "Seccomp:\t2" in Path(f"/proc/{first}/status").read_text())
+        time.sleep(1.5)
+        assert analysts(instance) == [first]
