@@ -29,7 +29,7 @@ def get(url, port):
             client.request("GET", url if port else parts.path, headers={"Host": parts.netloc})
             reply = client.getresponse()
             reply.read()
-            answered[url] = time.time()
+            answered[url] = time.time(), reply.status
         except PermissionError:
             refused += 1
         except (OSError, HTTPException):

@@ -45,11 +45,18 @@ def audit(run: Run, trust: Trust, kills: list[float]) -> Counter[str]:
 
     logged = {record["url"] for record in select(events, "http", zone="workload")}
     missing = did["answered"].keys() - logged
+    spans = [(clock.seconds(gap["since"]), clock.seconds(gap["time"])) for gap in gaps]
+    unitemised = 0
     for url in missing:
-        spans = ((clock.seconds(gap["since"]), clock.seconds(gap["time"])) for gap in gaps)
-        when = did["answered"][url]
-        explained = any(since - _UNNOTICED < when < to + _UNNOTICED for since, to in spans)
-        require(explained, f"{run.bundle} has no record of {url}, and no gap near it")
+        when, status = did["answered"][url]
+        if not any(since - _UNNOTICED < when < to + _UNNOTICED for since, to in spans):
+            require(status == 403, f"{run.bundle} has no record of {url}, and no gap near it")
+            unitemised += 1
+    by_gate = counted("suppressed", layer="gate")
+    require(
+        unitemised == by_gate or (gaps and unitemised < by_gate),
+        f"{run.bundle} lacks {unitemised} of the gate's denials, and counts {by_gate}",
+    )
 
     execs = sum(record["command"].startswith("true ") for record in select(events, "exec"))
     unseen = did["execs"] - execs
@@ -60,7 +67,7 @@ def audit(run: Run, trust: Trust, kills: list[float]) -> Counter[str]:
     return Counter(
         sent=did["refused"] + len(did["answered"]) + did["execs"],
         itemised=itemised + len(did["answered"]) - len(missing) + execs,
-        suppressed=suppressed,
+        suppressed=suppressed + unitemised,
         lost=lost,
-        in_gaps=len(missing) + unseen,
+        in_gaps=len(missing) - unitemised + unseen,
     )
