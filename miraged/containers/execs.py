@@ -11,6 +11,7 @@ from miraged.containers import mounts, spec
 from miraged.containers.profile import Json
 from miraged.containers.runc import Call
 from miraged.errors import MiragedError
+from miraged.kernel import linux
 
 
 def from_flags(call: Call, first: Json) -> Json:
@@ -44,7 +45,7 @@ def check(call: Call, first: Json, process: Json) -> None:
 def _check_mounts(pid: int, state_dir: Path) -> None:
     """Those that the survey allows only to a process that root's files are closed to."""
     theirs = mounts.read(pid)
-    own = os.fsdecode(Path(f"/proc/{pid}/cgroup").read_bytes()).partition("0::")[2].rstrip("\n")
+    own = linux.cgroup_name(pid)
     instead = "exec as a user other than root, with no capabilities and no new privileges"
     mounts.refuse_root(theirs, state_dir, instead)
     for entry in theirs:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from miraged.containers import UNCONTAINABLE, group, interfaces, mounts
 from miraged.errors import MiragedError
 from miraged.evidence.records import Mount
+from miraged.kernel import linux
 from miraged.kernel.layout import MAX_CGROUP_LEVEL
 from miraged.kernel.mountinfo import Entry
 from miraged.paths import overlap
@@ -45,9 +46,7 @@ def namespace(pid: int | str, kind: str) -> int:
 
 
 def cgroup_of(pid: int | str) -> Path:
-    return group.path_of(
-        os.fsdecode(Path(f"/proc/{pid}/cgroup").read_bytes()).partition("0::")[2].rstrip("\n")
-    )
+    return group.path_of(linux.cgroup_name(pid))
 
 
 def holds_miraged(cgroup: Path) -> bool:

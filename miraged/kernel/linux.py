@@ -57,6 +57,12 @@ def boot_id() -> str:
         return file.read().strip()
 
 
+def cgroup_name(pid: int | str) -> str:
+    """In cgroup v2."""
+    with open(f"/proc/{pid}/cgroup", "rb") as file:
+        return os.fsdecode(file.read()).partition("0::")[2].rstrip("\n")
+
+
 def syscall(about: str, number: int, *args: Any) -> int:
     return _call(_libc.syscall, about, number, *args)
 
