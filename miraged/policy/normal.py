@@ -94,6 +94,7 @@ def parse_host(raw: bytes, wildcard: bool = False) -> str:
     )
 
 
+@lru_cache(maxsize=4096)
 def parse_authority(raw: bytes, default_port: int = 0, wildcard: bool = False) -> tuple[str, int]:
     """A Host header or a CONNECT target. With no default, the port is required."""
     if b"@" in raw:
